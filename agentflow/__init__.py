@@ -1,0 +1,1 @@
+"""Run queues of LLM-agent chats as parallel, durable graphs."""

@@ -1,0 +1,1 @@
+"""Plans, schedules and runs chats. It reaches agents only through `participant.Participant`."""

@@ -1,0 +1,1 @@
+"""Models, store, cache, tools, executors and threads. None of them knows of agents."""

@@ -1,0 +1,135 @@
+"""Every error, sorted by what the caller would do next.
+
+AgentflowError
+├── ConfigError            mend the queue or the config (also a ValueError)
+├── ModelError             the provider refused this request
+│   ├── ModelUnavailable   try again later
+│   │   └── ModelTimeout   (also a TimeoutError)
+│   ├── ModelAccessDenied  mend the key, or top up the account
+│   ├── ContextOverflow    send less
+│   ├── ModelRefusal       ask something else
+│   └── InvalidOutput      no answer fitted `output_type`
+├── ChatTimeout            (also a TimeoutError)
+├── InputUnavailable       nobody can answer a question
+├── BudgetExceeded         resume with a larger budget
+├── RunChanged             use another run id, or `on_change`
+├── RunBusy                another caller owns the run
+├── ToolInDoubt            supply the tool's result, or allow a retry
+├── StoreError             mend the store, then resume
+├── RunNotFound
+└── AlreadyAnswered
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .results import ChatId, ChatResult
+
+
+class AgentflowError(Exception):
+    """The root of agentflow's errors."""
+
+    results: Mapping[ChatId, ChatResult] = MappingProxyType({})
+    """The chats that had ended when this error stopped their run."""
+
+
+class ConfigError(AgentflowError, ValueError):
+    """A queue, an option or a config is wrong."""
+
+
+class ModelError(AgentflowError):
+    """A model call failed, after any retries and failover."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        provider: str | None = None,
+        model: str | None = None,
+        status: int | None = None,
+        request_id: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.provider = provider
+        self.model = model
+        self.status = status
+        self.request_id = request_id
+
+
+class ModelUnavailable(ModelError):
+    """The provider is unreachable, overloaded or limiting the rate."""
+
+
+class ModelTimeout(ModelUnavailable, TimeoutError):
+    """The provider did not answer in time."""
+
+
+class ModelAccessDenied(ModelError):
+    """The key is wrong, or its quota is spent."""
+
+
+class ContextOverflow(ModelError):
+    """The request does not fit the model's window."""
+
+
+class ModelRefusal(ModelError):
+    """The model, or the provider's filter, declined to answer."""
+
+
+class InvalidOutput(ModelError):
+    """The model gave no answer of the type that was asked for."""
+
+
+class ChatTimeout(AgentflowError, TimeoutError):
+    """A chat ran past its `timeout`."""
+
+
+class InputUnavailable(AgentflowError):
+    """A chat needs a person's answer and cannot get one."""
+
+
+class BudgetExceeded(AgentflowError):
+    """The next model call could take the run past its budget."""
+
+
+class RunChanged(AgentflowError):
+    """The run's requests differ from those recorded under its id."""
+
+    def __init__(self, message: str, *, chat_id: ChatId | None = None, field: str | None = None) -> None:
+        super().__init__(message)
+        self.chat_id = chat_id
+        self.field = field
+
+
+class RunBusy(AgentflowError):
+    """Another caller owns this run, or has taken it over."""
+
+
+class ToolInDoubt(AgentflowError):
+    """A tool was cut off, so nobody knows whether its work was done."""
+
+    def __init__(self, message: str, *, call_id: str = "", tool: str = "", arguments: str = "") -> None:
+        super().__init__(message)
+        self.call_id = call_id
+        self.tool = tool
+        self.arguments = arguments
+
+
+class StoreError(AgentflowError):
+    """The store cannot be opened, read or written."""
+
+
+class RunNotFound(AgentflowError, LookupError):
+    """This scope has no such run, or the run has no such question or tool call."""
+
+
+class AlreadyAnswered(AgentflowError):
+    """The question has its answer, or has expired."""
+
+
+# These stop the whole run and leave it resumable. No handler may turn one into a message or a failed chat.
+CONTROL_ERRORS = (BudgetExceeded, RunChanged, RunBusy, ToolInDoubt, StoreError)

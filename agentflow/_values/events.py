@@ -1,0 +1,176 @@
+"""What a run tells its observers. Every event but `token` is stored, and `seq` orders them."""
+
+from __future__ import annotations
+
+import time
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from .messages import Message
+from .results import ChatId, RunStatus
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Question(_Model):
+    """Something that a chat asks a person."""
+
+    id: str
+    chat_id: ChatId | None
+    prompt: str
+    messages: list[Message] = Field(default_factory=list)
+    """The end of the conversation that led to it."""
+    agent: str = ""
+    kind: Literal["input", "approval"] = "input"
+    tool: str | None = None
+    arguments: str | None = None
+    """For an approval, the JSON that the tool would be called with."""
+    expires_at: float | None = None
+
+
+class BaseEvent(_Model):
+    type: str
+    seq: int = 0
+    run_id: str = ""
+    time: float = Field(default_factory=time.time)
+    chat_id: ChatId | None = None
+    """The queue entry that it belongs to, also from inside that entry's nested chats."""
+
+
+class RunStarted(BaseEvent):
+    type: Literal["run_started"] = "run_started"
+    chats: int
+
+
+class RunResumed(BaseEvent):
+    type: Literal["run_resumed"] = "run_resumed"
+
+
+class RunWaiting(BaseEvent):
+    """Nothing more can happen until a question is answered."""
+
+    type: Literal["run_waiting"] = "run_waiting"
+
+
+class RunEnded(BaseEvent):
+    type: Literal["run_ended"] = "run_ended"
+    status: RunStatus
+    error: str | None = None
+
+
+class ChatStarted(BaseEvent):
+    """Sent again when an unfinished chat resumes."""
+
+    type: Literal["chat_started"] = "chat_started"
+    sender: str
+    recipient: str
+
+
+class ChatEnded(BaseEvent):
+    type: Literal["chat_ended"] = "chat_ended"
+    status: Literal["done", "failed", "skipped", "cancelled"]
+    stop_reason: str | None = None
+    error: str | None = None
+    tokens: int = 0
+    usd: float = 0.0
+    """What the chat paid, which leaves out cached replies."""
+
+
+class MessageSent(BaseEvent):
+    type: Literal["message"] = "message"
+    sender: str
+    recipient: str
+    message: Message
+    depth: int = 0
+    """0 in the entry's own chat, 1 in a chat nested in it, and so on."""
+
+
+class Token(BaseEvent):
+    """Live only. It repeats the `seq` of the latest stored event."""
+
+    type: Literal["token"] = "token"
+    call_id: str
+    agent: str
+    text: str
+
+
+class Retry(BaseEvent):
+    """A model call starts again: drop the tokens that came with this `call_id`."""
+
+    type: Literal["retry"] = "retry"
+    call_id: str
+    agent: str
+    error: str
+    delay: float
+
+
+class CallCost(BaseEvent):
+    """A model call ended with a reply. A replayed call sends none."""
+
+    type: Literal["cost"] = "cost"
+    call_id: str
+    agent: str
+    provider: str
+    model: str
+    prompt_tokens: int
+    completion_tokens: int
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    usd: float
+    cached: bool = False
+    seconds: float
+    finish_reason: str
+    response_id: str | None = None
+
+
+class ToolStarted(BaseEvent):
+    type: Literal["tool_started"] = "tool_started"
+    call_id: str
+    agent: str
+    tool: str
+    arguments: str
+
+
+class ToolEnded(BaseEvent):
+    type: Literal["tool_ended"] = "tool_ended"
+    call_id: str
+    agent: str
+    tool: str
+    ok: bool
+    result: Any
+    seconds: float
+
+
+class QuestionAsked(BaseEvent):
+    type: Literal["question"] = "question"
+    question: Question
+
+
+class QuestionAnswered(BaseEvent):
+    type: Literal["answer"] = "answer"
+    question_id: str
+    answer: str | None
+    """None if the question expired."""
+
+
+Event = Annotated[
+    RunStarted
+    | RunResumed
+    | RunWaiting
+    | RunEnded
+    | ChatStarted
+    | ChatEnded
+    | MessageSent
+    | Token
+    | Retry
+    | CallCost
+    | ToolStarted
+    | ToolEnded
+    | QuestionAsked
+    | QuestionAnswered,
+    Field(discriminator="type"),
+]

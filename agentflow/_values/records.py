@@ -1,0 +1,163 @@
+"""What the engine writes to a store, and what it needs back to resume."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from .budget import Budget, Grant, Quote
+from .events import BaseEvent, MessageSent, Question
+from .messages import Message
+from .results import ChatId, ChatResult, RunStatus
+from .usage import Usage
+
+Histories = dict[tuple[str, str], list[Message]]
+"""Transcripts by the names of the agent that holds one and of its peer."""
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedChat:
+    chat_id: ChatId
+    prerequisites: tuple[ChatId, ...]
+    """In a chain, just the chat before."""
+    sender: str
+    recipient: str
+
+
+@dataclass(frozen=True, slots=True)
+class RunSpec:
+    run_id: str
+    scope: str | None
+    mode: Literal["chain", "graph"]
+    chats: Sequence[PlannedChat]
+    inputs: dict[str, Any] | None = None
+    session: str | None = None
+    flow: str | None = None
+    """The `Runtime` flow that it runs."""
+    source: str | None = None
+    """`FILE.py:NAME`, if the CLI started it."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """JSON for whoever resumes it: `budget`, `on_error`, `on_change`, `max_concurrency`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    """A journal row. Writing the same chat and key again replaces it."""
+
+    chat_id: ChatId
+    key: str
+    lane: str
+    position: int | None
+    """Its turn in its lane; None if it came from a task that the user's code started."""
+    kind: str
+    name: str
+    fields: dict[str, str]
+    """A short hash of each part of the request, to say which part changed."""
+    state: Literal["started", "retry", "done"]
+    """`started` is an intent with no result. `retry` is one that the user allowed to run again."""
+    arguments: str | None = None
+    value: Any = None
+    inner: dict[str, Any] | None = None
+    """The usage and answers of the chats inside it, which a replay does not run."""
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    """Drop journal rows that a changed chat no longer reaches."""
+
+    chat_id: ChatId
+    keys: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Charge:
+    """A ledger row. One with the id of a `reserved` row settles it."""
+
+    id: str
+    chat_id: ChatId
+    agent: str
+    kind: Literal["reserved", "paid", "failed", "possibly_billed", "cached", "replayed"]
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class ChatRecord:
+    """A chat's result. It replaces any earlier one."""
+
+    result: ChatResult
+    histories: Histories | None = None
+    """Its agents' transcripts, when chats in other processes follow it."""
+
+
+@dataclass(frozen=True, slots=True)
+class SessionRecord:
+    """Transcripts that replace those of the run's session, pair by pair."""
+
+    histories: Histories
+
+
+Record = BaseEvent | Effect | Forget | Charge | ChatRecord | SessionRecord
+
+
+@dataclass(slots=True)
+class RecordedChat:
+    result: ChatResult | None = None
+    effects: list[Effect] = field(default_factory=list)
+    messages: list[MessageSent] = field(default_factory=list)
+    histories: Histories | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    text: str | None
+    """None if the question expired."""
+
+
+class RunLog(Protocol):
+    """The right to write one run, or one chat of it, for as long as its lease holds.
+
+    Every method works from any thread and any event loop, even while the loop that opened it is blocked.
+    """
+
+    earlier: RunSpec | None
+    """The run as it was stored before this claim; None for a new run."""
+    earlier_status: RunStatus | None
+    last_seq: int
+    on_commit: Callable[[Sequence[BaseEvent]], None] | None
+    """Gets stored events in order, with `seq` set, before a `flush` that covers them returns. Any thread."""
+
+    def post(self, *records: Record) -> None:
+        """Queue records, which commit together, in order and soon. The caller does not change them afterwards."""
+
+    async def flush(self) -> None:
+        """Wait until all that was posted is durable. After one failed write, this always raises."""
+
+    async def begin(self, spec: RunSpec) -> None:
+        """Mark an earlier run as running again, with this plan and these options."""
+
+    async def recorded(self, chat_id: ChatId) -> RecordedChat: ...
+
+    async def session(self) -> Histories:
+        """The session's transcripts as they were when the run was first claimed."""
+
+    async def reserve(self, charge: Charge, budget: Budget, quote: Quote) -> Grant | None:
+        """Apply `budget.admit` in a transaction, and store `charge` with the amounts that it grants."""
+
+    async def ask(self, question: Question) -> Answer | None:
+        """Store the question and its event unless it is known. Returns its answer, if it has one."""
+
+    async def answered(self, question_ids: Collection[str]) -> set[str]:
+        """Those of these questions that are answered or expired."""
+
+    async def keep_alive(self) -> None:
+        """Renew the lease until cancelled. Raises `RunBusy` if it is lost."""
+
+    async def park(self, question_ids: Collection[str]) -> bool:
+        """Release the run as waiting, with its event, unless one of these is answered or expired."""
+
+    async def release(self, status: RunStatus | None, error: str | None = None) -> None:
+        """Commit what is posted, set the status with its `run_ended` event, and give up the lease.
+
+        With None the status stays, so a run that was running is left for another owner.
+        """

@@ -1,0 +1,32 @@
+"""What a chat gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .messages import Message
+from .usage import Cost, cost_of
+
+ChatId = int | str
+ChatStatus = Literal["done", "failed", "skipped"]
+RunStatus = Literal["running", "waiting", "crashed", "over_budget", "cancelled", "failed", "done"]
+
+
+@dataclass
+class ChatResult:
+    """One chat's outcome. It shares nothing with the agents, so it never changes."""
+
+    chat_id: ChatId | None = None
+    chat_history: list[Message] = field(default_factory=list)
+    summary: Any = ""
+    """A str, unless a callable `summary_method` returned something else."""
+    cost: Cost = field(default_factory=lambda: cost_of(()))
+    human_input: list[str] = field(default_factory=list)
+    status: ChatStatus = "done"
+    error: BaseException | None = None
+    """Why it failed. Read from a store, this is an `AgentflowError` with the original's text."""
+    stop_reason: str | None = None
+    truncated: bool = False
+    output: Any = None
+    run_id: str | None = None

@@ -1,0 +1,58 @@
+"""Tokens and dollars: of one call, and summed in AutoGen's format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+UsageSummary = dict[str, Any]
+Cost = dict[str, UsageSummary]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """One call. `prompt_tokens` includes both kinds of cache token, and `completion_tokens` the reasoning."""
+
+    model: str
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cost: float = 0.0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    cached: bool = False
+    """The reply came from a `Cache`, so nothing was paid this time."""
+
+
+def add_usage(summary: UsageSummary, usage: Usage) -> None:
+    summary["total_cost"] += usage.cost
+    row = summary.setdefault(usage.model, {"cost": 0, "prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0})
+    row["cost"] += usage.cost
+    row["prompt_tokens"] += usage.prompt_tokens
+    row["completion_tokens"] += usage.completion_tokens
+    row["total_tokens"] += usage.prompt_tokens + usage.completion_tokens
+
+
+def cost_of(calls: Iterable[Usage]) -> Cost:
+    including: UsageSummary = {"total_cost": 0}
+    excluding: UsageSummary = {"total_cost": 0}
+    # Float sums depend on their order, and parallel calls end in any order.
+    for usage in sorted(calls, key=lambda usage: (usage.model, usage.cost)):
+        add_usage(including, usage)
+        if not usage.cached:
+            add_usage(excluding, usage)
+    return {"usage_including_cached_inference": including, "usage_excluding_cached_inference": excluding}
+
+
+def merged(summaries: Iterable[UsageSummary | None]) -> UsageSummary:
+    total: UsageSummary = {"total_cost": 0}
+    for summary in summaries:
+        for model, row in (summary or {}).items():
+            if model != "total_cost":
+                add_usage(total, Usage(model, row["prompt_tokens"], row["completion_tokens"], row["cost"]))
+    return total
+
+
+def total_tokens(summary: UsageSummary) -> int:
+    return sum(row["total_tokens"] for model, row in summary.items() if model != "total_cost")
