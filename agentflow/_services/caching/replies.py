@@ -1,0 +1,68 @@
+"""Answer from a cache, or else pay once and remember. A cache that fails costs money, never a reply."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+
+from ..._values.calls import ModelReply
+from ..._values.errors import ConfigError
+from .. import bridge
+from ..single_flight import single_flight
+from .entries import decode, encode, key_of
+
+WRITE_SECONDS = 10.0
+
+
+async def through_cache(
+    cache: Any, identity: Any, scope: str | None, compute: Callable[[], Awaitable[ModelReply]]
+) -> ModelReply:
+    """`cache` is any object with `get(key)` and `set(key, text)`. `identity` is all that decides the reply."""
+    if not (callable(getattr(cache, "get", None)) and callable(getattr(cache, "set", None))):
+        raise ConfigError(f"`cache` must have get and set methods, as Cache.disk() has; got {type(cache).__name__}.")
+    try:
+        key = key_of(identity, scope)
+    except (TypeError, ValueError) as error:
+        _warn("This request cannot be cached", error)
+        return await compute()
+
+    mine: ModelReply | None = None
+
+    async def find_or_pay() -> Any:
+        nonlocal mine
+        entry = await _read(cache, key)
+        if (mine := decode(entry)) is None:
+            mine = await compute()
+            entry = await _write(cache, key, mine)
+        return entry
+
+    place = getattr(cache, "_place", None) or id(cache)
+    entry = await single_flight(("cache", place, key), find_or_pay)
+    return mine or decode(entry) or await compute()
+
+
+async def _read(cache: Any, key: str) -> Any:
+    try:
+        return await bridge.call(cache.get, key)
+    except Exception as error:
+        _warn("The cache could not be read, so the model is asked", error)
+        return None
+
+
+async def _write(cache: Any, key: str, reply: ModelReply) -> str | None:
+    entry = None
+    try:
+        entry = encode(reply)
+        # The reply is paid for, so a cancellation waits for it to be kept.
+        with anyio.fail_after(WRITE_SECONDS, shield=True):
+            await bridge.call(cache.set, key, entry)
+    except Exception as error:
+        _warn("A reply could not be cached, so it will be paid for again next time", error)
+    return entry
+
+
+def _warn(what: str, error: Exception) -> None:
+    warnings.warn(f"{what} ({type(error).__name__}: {error}).", RuntimeWarning, stacklevel=3)

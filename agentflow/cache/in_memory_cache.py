@@ -1,0 +1,5 @@
+"""A cache in memory."""
+
+from .._services.caching.backends import InMemoryCache
+
+__all__ = ["InMemoryCache"]
