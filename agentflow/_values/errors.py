@@ -2,6 +2,7 @@
 
 AgentflowError
 ├── ConfigError            mend the queue or the config (also a ValueError)
+│   └── InvalidCarryOverType
 ├── ModelError             the provider refused this request
 │   ├── ModelUnavailable   try again later
 │   │   └── ModelTimeout   (also a TimeoutError)
@@ -17,7 +18,8 @@ AgentflowError
 ├── ToolInDoubt            supply the tool's result, or allow a retry
 ├── StoreError             mend the store, then resume
 ├── RunNotFound
-└── AlreadyAnswered
+├── AlreadyAnswered
+└── AutoGen's own: SenderRequired, AgentNameConflict, NoEligibleSpeaker, UndefinedNextAgent
 """
 
 from __future__ import annotations
@@ -39,6 +41,39 @@ class AgentflowError(Exception):
 
 class ConfigError(AgentflowError, ValueError):
     """A queue, an option or a config is wrong."""
+
+
+class ConfigAssertion(ConfigError, AssertionError):
+    """A `ConfigError` where AutoGen's programs catch an `AssertionError`."""
+
+
+class InvalidCarryOverType(ConfigError):
+    def __init__(self, message: str = "`carryover` must be a str or a list.") -> None:
+        super().__init__(message)
+        self.message = message
+
+
+class SenderRequired(AgentflowError):
+    def __init__(self, message: str = "A trigger that is a name needs a sender to compare with.") -> None:
+        super().__init__(message)
+        self.message = message
+
+
+class AgentNameConflict(AgentflowError):
+    def __init__(self, msg: str = "Several agents have this name.", *args: object, **kwargs: object) -> None:
+        super().__init__(msg, *args)
+
+
+class NoEligibleSpeaker(AgentflowError):
+    def __init__(self, message: str = "No agent may speak next.") -> None:
+        super().__init__(message)
+        self.message = message
+
+
+class UndefinedNextAgent(AgentflowError):
+    def __init__(self, message: str = "None of these agents is in the group.") -> None:
+        super().__init__(message)
+        self.message = message
 
 
 class ModelError(AgentflowError):
