@@ -33,6 +33,8 @@ if hasattr(os, "register_at_fork"):
 
 async def send(request: httpx.Request) -> httpx.Response:
     url, connect_timeout = request.url, request.extensions.get("timeout", {}).get("connect")
+    if url.scheme not in ("http", "https"):
+        raise httpx.UnsupportedProtocol("A model's URL must start with http:// or https://.", request=request)
     key = ("http", url.scheme, url.netloc, connect_timeout)
     pool = loop_resources().get(key, partial(_Pool, url, connect_timeout), _Pool.aclose)
     return await pool.send(request)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ssl
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import anyio
 import httpx
@@ -29,12 +29,23 @@ class PortableTransport(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         line = self._idle.pop() if self._idle else self._new_line()
+        closers = [line.aclose]
+
+        async def note_socket(event: str, info: dict[str, Any]) -> None:
+            # httpcore leaves the socket open if it is cancelled during a TLS handshake.
+            if event.endswith("connect_tcp.complete"):
+                closers.append(info["return_value"].aclose)
+
+        request.extensions["trace"] = note_socket
         try:
             response = await line.handle_async_request(request)
         except BaseException:
             with anyio.CancelScope(shield=True):
-                await line.aclose()
+                for close in closers:
+                    await close()
             raise
+        finally:
+            del request.extensions["trace"]
         response.stream = _Body(cast(httpx.AsyncByteStream, response.stream), partial(self._idle.append, line))
         return response
 

@@ -46,7 +46,6 @@ class Trust:
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    host: str
     proxy: str | None = field(repr=False)
     trust: Trust | None
     """None if no part of the way uses TLS."""
@@ -55,14 +54,15 @@ class Route:
 def route_to(url: httpx.URL) -> Route:
     proxy = _proxy_for(url)
     uses_tls = url.scheme == "https" or (proxy or "").startswith("https:")
-    return Route(url.host, proxy, _trust() if uses_tls else None)
+    return Route(proxy, _trust() if uses_tls else None)
 
 
 def _proxy_for(url: httpx.URL) -> str | None:
     settings = getproxies()
     kind = url.scheme if settings.get(url.scheme) else "all"
     proxy = settings.get(kind)
-    if not proxy or _is_exempt(url, settings.get("no", "")):
+    # proxy_bypass adds the exceptions in the system settings of macOS and Windows.
+    if not proxy or _is_exempt(url, settings.get("no", "")) or proxy_bypass(url.host):
         return None
     with suppress(httpx.InvalidURL):
         parsed = httpx.URL(proxy if "://" in proxy else f"http://{proxy}")
@@ -73,14 +73,16 @@ def _proxy_for(url: httpx.URL) -> str | None:
 
 
 def _is_exempt(url: httpx.URL, no_proxy: str) -> bool:
-    """urllib knows names, suffixes and ports. curl, and so most people's NO_PROXY, has address ranges too."""
-    for rule in map(str.strip, no_proxy.split(",")):
-        if rule == "*" or (rule.startswith("*.") and url.host.endswith(rule[1:].lower())):
+    """Whether NO_PROXY lists the host: by name, domain, address or range, with or without its port."""
+    port = url.port or (443 if url.scheme == "https" else 80)
+    for entry in no_proxy.lower().split(","):
+        rule = entry.strip().removesuffix(f":{port}").strip("[]")
+        if rule == "*" or (rule and f".{url.host}".endswith("." + rule.lstrip("*."))):
             return True
         with suppress(ValueError):
             if ip_address(url.host) in ip_network(rule, strict=False):
                 return True
-    return bool(proxy_bypass(url.netloc.decode()))
+    return False
 
 
 def _trust() -> Trust:
