@@ -1,0 +1,120 @@
+"""Work folders, and saving a model's file in one without ever writing outside it."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import os
+import shutil
+import tempfile
+import threading
+import uuid
+from collections import Counter
+from collections.abc import AsyncIterator, Hashable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+
+import anyio
+
+from .runner import current_workspace
+
+_lock = threading.Lock()
+_users: Counter[Path] = Counter()
+_holders: dict[Hashable, object] = {}
+
+
+class BadFileName(ValueError):
+    """Its text goes back to the model."""
+
+
+@contextmanager
+def work_folder(chosen: Path | str | None) -> Iterator[Path]:
+    """The folder that the program chose, or else a temporary one that only this workspace has."""
+    if chosen is not None:
+        Path(chosen).mkdir(parents=True, exist_ok=True)
+        yield Path(chosen).resolve()
+        return
+    with _lock:
+        folder = _temporary_root(os.getpid()) / digest(repr(current_workspace.get()))
+        folder.parent.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir(exist_ok=True)
+        _users[folder] += 1
+    try:
+        yield folder
+    finally:
+        with _lock:
+            _users[folder] -= 1
+            if not _users[folder]:
+                del _users[folder]
+                with suppress(OSError):  # it stays if the code left files in it
+                    folder.rmdir()
+
+
+@cache
+def _temporary_root(owner: int) -> Path:
+    root = Path(tempfile.mkdtemp(prefix="agentflow-code-")).resolve()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(root, ignore_errors=True))
+    return root
+
+
+def digest(text: str) -> str:
+    return hashlib.md5(text.encode(errors="replace"), usedforsecurity=False).hexdigest()
+
+
+def inside(folder: Path, name: str) -> Path:
+    """`name` relative to `folder`, with its links followed."""
+    try:
+        path = (folder / name).resolve().relative_to(folder)
+    except (ValueError, OSError, RuntimeError):
+        path = Path()
+    if not path.parts:
+        raise BadFileName("Filename is not in the workspace")
+    return path
+
+
+def save(folder: Path, path: Path, text: str) -> None:
+    """Replace the file in one step, so that another chat that runs it never reads a part."""
+    draft, data = f".{uuid.uuid4().hex}", text.encode(errors="replace")
+    try:
+        with _parent_of(folder, path) as (parent, handle):
+            with open(parent / draft, "xb", opener=partial(os.open, mode=0o666, dir_fd=handle)) as file:
+                file.write(data)
+            try:
+                os.replace(parent / draft, parent / path.name, src_dir_fd=handle, dst_dir_fd=handle)
+            except OSError:
+                os.unlink(parent / draft, dir_fd=handle)
+                raise
+    except OSError as error:
+        raise BadFileName(f"Cannot save {path}: {error.strerror}") from error
+
+
+@contextmanager
+def _parent_of(folder: Path, path: Path) -> Iterator[tuple[Path, int | None]]:
+    """Walks down by handles, because code that is running could swap a checked folder for a link."""
+    if os.open not in os.supports_dir_fd:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        yield (folder / path).parent, None
+        return
+    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        for part in path.parent.parts:
+            with suppress(FileExistsError):
+                os.mkdir(part, dir_fd=handle)
+            outer, handle = handle, os.open(part, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=handle)
+            os.close(outer)
+        yield Path(), handle
+    finally:
+        os.close(handle)
+
+
+@asynccontextmanager
+async def sole_use(thing: Hashable) -> AsyncIterator[None]:
+    """A lock that holds across threads and event loops, as shared agents need."""
+    me = object()
+    while _holders.setdefault(thing, me) is not me:
+        await anyio.sleep(0.02)
+    try:
+        yield
+    finally:
+        del _holders[thing]

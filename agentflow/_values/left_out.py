@@ -1,0 +1,121 @@
+"""The parts of AutoGen and AG2 that agentflow leaves out, and what to use in their place."""
+
+from __future__ import annotations
+
+import sys
+
+_GROUPS = "Use GroupChat with a speaker_selection_method function, or a queue with `prerequisites` and `when`."
+_STATE = "Keep the state in an object of your own, and pass it as a key of the queue's entry or close over it."
+_TOOLS = "Register a plain function as a tool, with register_function or functions=[...]."
+_MCP = "Use agentflow.mcp for the tools of an MCP server."
+_RETRIEVAL = "Register your search function as a tool, or add its results in a process_last_received_message hook."
+_IMAGES = "ConversableAgent takes messages whose content is a list of text and image_url parts."
+_RECORDS = "Pass store= to record each run, on_event= to watch it, or use agentflow.otel."
+_EXECUTORS = "Use an executor from agentflow.coding, or any object that follows CodeExecutor."
+_PROVIDERS = "Give a config_list entry an api_type or a base_url, or use register_model_client."
+_WRAPPER = "Use OpenAIWrapper.create, or an agent."
+_ASSISTANT = "Use AssistantAgent with tools."
+_OWN_AGENT = "Subclass ConversableAgent, or give one a reply function with register_reply."
+_SERVING = "Serve runs with Runtime and agentflow.fastapi."
+_EVENTS = "Pass on_event= to see agentflow's own events."
+_TRANSFORMS = "Use TransformMessages with MessageHistoryLimiter or MessageTokenLimiter."
+_NESTED = "Use register_nested_chats, with a GroupChatManager as the recipient."
+_BY_HAND = "Build the agents in your own code."
+_UPDATE = "Call update_system_message in a hook or a reply function."
+_CONTRIB = "agentchat.contrib."
+_CAPABILITY = "agentchat.contrib.capabilities."
+
+
+def _table(*rows: tuple[str, str, str]) -> dict[str, str]:
+    return {prefix + name: advice for prefix, names, advice in rows for name in names.split()}
+
+
+MODULES = _table(
+    ("", "runtime_logging logger opentelemetry", _RECORDS),
+    ("", "retrieve_utils", _RETRIEVAL),
+    ("", "browser_utils math_utils tools interop", _TOOLS),
+    ("", "agents beta extensions", _OWN_AGENT),
+    ("", "a2a ag_ui agentchat.remote agentchat.realtime io.websockets", _SERVING),
+    ("", "events messages", _EVENTS),
+    ("", "environments coding.jupyter coding.kubernetes", _EXECUTORS),
+    ("coding.", "daytona_code_executor remyx_code_executor yepcode_code_executor", _EXECUTORS),
+    ("", "llm_clients", _PROVIDERS),
+    ("oai.", "anthropic bedrock cerebras client_utils cohere gemini groq mistral ollama together", _PROVIDERS),
+    ("oai.", "openai_responses rate_limiters", _PROVIDERS),
+    ("oai.", "completion", _WRAPPER),
+    ("mcp.", "mcp_client mcp_proxy", _MCP),
+    ("agentchat.", "group eligibility_policy contrib.swarm_agent", _GROUPS),
+    (_CONTRIB, "retrieve_assistant_agent retrieve_user_proxy_agent qdrant_retrieve_user_proxy_agent", _RETRIEVAL),
+    (_CONTRIB, "vectordb graph_rag rag capabilities.teachability", _RETRIEVAL),
+    (_CONTRIB, "multimodal_conversable_agent llava_agent img_utils capabilities.vision_capability", _IMAGES),
+    (_CONTRIB, "gpt_assistant_agent web_surfer math_user_proxy_agent text_analyzer_agent", _ASSISTANT),
+    (_CONTRIB, "agent_builder agent_optimizer agent_eval captainagent", _BY_HAND),
+    (_CONTRIB, "llamaindex_conversable_agent nlip_agent reasoning_agent", _OWN_AGENT),
+    (_CONTRIB, "society_of_mind_agent", _NESTED),
+    (_CONTRIB, "compressible_agent capabilities.context_handling", _TRANSFORMS),
+    (_CAPABILITY, "generate_images tools_capability", _TOOLS),
+)
+"""By path below the package. A module's submodules go with it."""
+
+NAMES = _table(
+    ("", "Completion ChatCompletion", _WRAPPER),
+    ("", "generate_code improve_function improve_code generate_assertions implement", _WRAPPER),
+    ("", "eval_function_completions PassAssertionFilter timeout_handler get_powershell_command", _EXECUTORS),
+    ("", "WORKING_DIR", "Give `work_dir`; without it each run has a temporary folder."),
+    ("", "SwarmAgent SwarmResult initiate_swarm_chat a_initiate_swarm_chat run_swarm a_run_swarm", _GROUPS),
+    ("", "AFTER_WORK ON_CONDITION AfterWork AfterWorkOption OnCondition OnContextCondition register_hand_off", _GROUPS),
+    ("", "initiate_group_chat a_initiate_group_chat run_group_chat a_run_group_chat ReplyResult", _GROUPS),
+    ("", "run_group_chat_iter a_run_group_chat_iter", _GROUPS),
+    ("", "AgentDescriptionGuard AgentEligibilityPolicy SelectionContext", _GROUPS),
+    ("", "ContextVariables ContextExpression ContextStr", _STATE),
+    ("", "UpdateSystemMessage UPDATE_SYSTEM_MESSAGE", _UPDATE),
+    ("", "ReasoningAgent ThinkNode", _OWN_AGENT),
+    ("", "IOWebsockets", _SERVING),
+    ("", "create_toolkit", _MCP),
+    ("", "LLMLingua", "Pass TextMessageCompressor an object of your own with compress_text."),
+    ("", "OAI_PRICE1K", "Give a config_list entry its own `price`."),
+    ("", "retrieve_assistants_by_name detect_gpt_assistant_api_version", _ASSISTANT),
+    ("", "create_gpt_vector_store create_gpt_assistant update_gpt_assistant", _ASSISTANT),
+    ("", "visualize_speaker_transitions_dict", "Draw the dict with networkx or Graphviz."),
+    ("", "LocalCommandlineCodeExecutor CommandlineCodeResult", "Spell it with `CommandLine`."),
+    ("YepCode", "CodeExecutor CodeResult", _EXECUTORS),
+    ("Remyx", "CodeExecutor CodeResult", _EXECUTORS),
+    ("Daytona", "CodeExecutor CodeResult SandboxResources", _EXECUTORS),
+)
+"""By name, in whichever module it is looked for."""
+
+
+class LeftOut(ModuleNotFoundError):
+    """An import error, because `from ... import` would replace the text of an `AttributeError` with its own."""
+
+
+def advice_for(path: str) -> str | None:
+    """What to use in place of a dotted path below the package, if that path or a part of it is left out."""
+    parts = path.split(".")
+    for length, name in enumerate(parts, 1):
+        if advice := MODULES.get(".".join(parts[:length])) or NAMES.get(name):
+            return advice
+        if name.endswith("LLMConfigEntry"):
+            return "Use a plain dict as the config_list entry."
+    return None
+
+
+def explain_missing(module: str, name: str) -> Exception:
+    """What a module's `__getattr__` raises."""
+    path = f"{module}.{name}".partition(".")[2]
+    if advice := advice_for(path):
+        return LeftOut(f"agentflow leaves out AutoGen's `{path}`. {advice}")
+    return AttributeError(f"module {module!r} has no attribute {name!r}", name=name, obj=sys.modules.get(module))
+
+
+class _LastFinder:
+    """Python asks it only about modules that no other finder has."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        package, _, below = name.partition(".")
+        if package == "agentflow" and below in MODULES:
+            raise explain_missing(package, below)
+
+
+sys.meta_path.append(_LastFinder)
