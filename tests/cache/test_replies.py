@@ -117,6 +117,12 @@ async def test_a_failed_call_is_not_kept(cache, model):
     assert await through_cache(cache, REQUEST, None, model) == reply()
 
 
+async def test_a_reply_that_is_not_to_be_kept_reaches_nobody_else(cache, model):
+    refused = through_cache(cache, REQUEST, None, model, keep=lambda reply: False)
+    assert await asyncio.gather(refused, through_cache(cache, REQUEST, None, model)) == [reply(), reply()]
+    assert await through_cache(cache, REQUEST, None, model) == hit()
+
+
 async def test_a_paid_reply_is_kept_though_its_chat_is_cancelled(model):
     async def answer_and_cancel():
         scope.cancel()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 import anyio
 
@@ -18,9 +18,17 @@ WRITE_SECONDS = 10.0
 
 
 async def through_cache(
-    cache: Any, identity: Any, scope: str | None, compute: Callable[[], Awaitable[ModelReply]]
+    cache: Any,
+    identity: Any,
+    scope: str | None,
+    compute: Callable[[], Awaitable[ModelReply]],
+    *,
+    keep: Callable[[ModelReply], bool] = lambda reply: True,
 ) -> ModelReply:
-    """`cache` is any object with `get(key)` and `set(key, text)`. `identity` is all that decides the reply."""
+    """`cache` is any object with `get(key)` and `set(key, text)`. `identity` is all that decides the reply.
+
+    A reply that `keep` refuses goes to its own caller alone.
+    """
     if not (callable(getattr(cache, "get", None)) and callable(getattr(cache, "set", None))):
         raise ConfigError(f"`cache` must have get and set methods, as Cache.disk() has; got {type(cache).__name__}.")
     try:
@@ -36,12 +44,14 @@ async def through_cache(
         entry = await _read(cache, key)
         if (mine := decode(entry)) is None:
             mine = await compute()
-            entry = await _write(cache, key, mine)
+            entry = await _write(cache, key, mine) if keep(mine) else None
         return entry
 
     place = getattr(cache, "_place", None) or id(cache)
     entry = await single_flight(("cache", place, key), find_or_pay)
-    return mine or decode(entry) or await compute()
+    if mine is None and (mine := decode(entry)) is None:
+        await find_or_pay()
+    return cast(ModelReply, mine)
 
 
 async def _read(cache: Any, key: str) -> Any:
