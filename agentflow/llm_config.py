@@ -14,23 +14,10 @@ from ._values.messages import copied
 
 __all__ = ["LLMConfig"]
 
-_SHARED_OPTIONS = frozenset(
-    [
-        "temperature",
-        "top_p",
-        "max_tokens",
-        "check_every_ms",
-        "allow_format_str_template",
-        "response_format",
-        "timeout",
-        "seed",
-        "cache_seed",
-        "parallel_tool_calls",
-        "tools",
-        "functions",
-        "routing_method",
-    ]
-)
+_SHARED_OPTIONS = {
+    *("temperature", "top_p", "max_tokens", "seed", "response_format", "tools", "functions", "parallel_tool_calls"),
+    *("timeout", "cache_seed", "check_every_ms", "allow_format_str_template", "routing_method"),
+}
 _SECRET = re.compile(r"key|secret|password|credential|headers|query|token$", re.IGNORECASE)
 _entered: ContextVar[tuple[LLMConfig, ...]] = ContextVar("agentflow_llm_config", default=())
 

@@ -54,8 +54,13 @@ def work_folder(chosen: Path | str | None) -> Iterator[Path]:
 @cache
 def _temporary_root(owner: int) -> Path:
     root = Path(tempfile.mkdtemp(prefix="agentflow-code-")).resolve()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(root, ignore_errors=True))
+    atexit.register(_remove_root, root, owner)
     return root
+
+
+def _remove_root(root: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child inherits the exit handlers
+        shutil.rmtree(root, ignore_errors=True)
 
 
 def digest(text: str) -> str:

@@ -1,0 +1,1 @@
+"""Abilities that can be added to any agent."""

@@ -1,0 +1,16 @@
+"""What `TextMessageCompressor` needs of a compressor."""
+
+from typing import Any, Protocol
+
+from ...._values.left_out import explain_missing
+
+__all__ = ["TextCompressor"]
+
+
+class TextCompressor(Protocol):
+    def compress_text(self, text: str, **compression_params: Any) -> dict[str, Any]:
+        """A dict with the shorter text as "compressed_prompt"."""
+
+
+def __getattr__(name: str) -> object:
+    raise explain_missing(__name__, name)

@@ -1,0 +1,17 @@
+"""The shapes of a message's content, at AutoGen's import path."""
+
+from typing import Any, Literal, TypedDict
+
+__all__ = ["MessageContentType", "UserMessageImageContentPart", "UserMessageTextContentPart"]
+
+MessageContentType = str | list[dict[str, Any] | str] | None
+
+
+class UserMessageTextContentPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class UserMessageImageContentPart(TypedDict):
+    type: Literal["image_url"]
+    image_url: dict[Literal["url"], str]
