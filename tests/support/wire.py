@@ -99,6 +99,9 @@ class _Handler(BaseHTTPRequestHandler):
     def answer_redirect(self, body):
         self.respond(json.dumps("moved").encode(), 307, Location="/echo")
 
+    def answer_deny(self, body):
+        self.respond(b"", 401)
+
     def answer_hang(self, body):
         self.close_connection = True
         self.rfile.read(1)

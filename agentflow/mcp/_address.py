@@ -1,0 +1,121 @@
+"""Where a server is: at a URL, or behind a command."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from .._values.errors import ConfigError
+
+if TYPE_CHECKING:
+    from mcp import Client
+
+StrPath = str | os.PathLike[str]
+
+_SCHEME = re.compile(r"\s*([\w+.-]+)://")
+_HEADER_VALUE = re.compile(r"[!-~]+(?:[ \t]+[!-~]+)*|")
+
+
+@dataclass(frozen=True, slots=True)
+class Url:
+    name: str
+    """For errors. The rest of a URL may hold a key."""
+    url: str = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+
+    @asynccontextmanager
+    async def client(self) -> AsyncIterator[Client]:
+        import httpx2
+        from mcp import Client
+        from mcp.client.streamable_http import streamable_http_client
+
+        status = 0
+
+        async def note_status(response: httpx2.Response) -> None:
+            nonlocal status
+            status = response.status_code
+
+        async with httpx2.AsyncClient(headers=self.headers, timeout=None) as http, AsyncExitStack() as stack:
+            http.event_hooks["response"].append(note_status)
+            transport = streamable_http_client(self.url, http_client=http, keep_open_on_network_error=True)
+            try:
+                client = await stack.enter_async_context(Client(transport))
+            except Exception:
+                if status >= 400:  # the SDK's error leaves it out
+                    advice = "the key in `headers`" if status in (401, 403) else "the URL and the server"
+                    raise ConnectionError(f"HTTP {status}. Check {advice}.") from None
+                raise
+            yield client
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    name: str
+    """For errors. The arguments may hold a key."""
+    words: list[str] = field(repr=False)
+    env: dict[str, str] = field(repr=False)
+    cwd: str
+
+    @asynccontextmanager
+    async def client(self) -> AsyncIterator[Client]:
+        from mcp import Client, StdioServerParameters, stdio_client
+
+        parameters = StdioServerParameters(command=self.words[0], args=self.words[1:], env=self.env, cwd=self.cwd)
+        # In a notebook, sys.stderr is not a file that a process can inherit.
+        async with Client(stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr)) as client:
+            yield client
+
+
+def address_of(
+    server: str | Sequence[StrPath], headers: Mapping[str, str], env: Mapping[str, str], cwd: StrPath | None
+) -> Url | Command:
+    if isinstance(server, str) and _SCHEME.match(server):
+        if env or cwd is not None:
+            raise ConfigError("`env` and `cwd` are for an MCP server that is a command. A URL takes `headers`.")
+        return Url(_origin(server.strip()), server.strip(), _checked(headers))
+    if headers:
+        raise ConfigError("`headers` are for an MCP server at a URL. A command takes `env`.")
+    for name, value in env.items():
+        if not isinstance(value, str):
+            raise ConfigError(f"The MCP server's variable {name} must be a str, not {type(value).__name__}.")
+    words = _words(server)
+    return Command(words[0], words, dict(env), os.path.abspath(cwd or os.curdir))
+
+
+def _origin(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+    except ValueError:
+        pass
+    raise ConfigError("An MCP server's URL must look like http://HOST:PORT/PATH or https://HOST/PATH.")
+
+
+def _checked(headers: Mapping[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        # The HTTP library's own error would quote the value.
+        if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
+            raise ConfigError(f"The header {name} must be ASCII text, with no line break and no space at either end.")
+    return dict(headers)
+
+
+def _words(command: str | Sequence[StrPath]) -> list[str]:
+    try:
+        if isinstance(command, str):
+            # A Windows path is full of backslashes, which are not escapes there.
+            words = shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
+        else:
+            words = [os.fspath(word) for word in command] if isinstance(command, Sequence) else []
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"The MCP server's command cannot be read: {error}.") from None
+    if not words or not words[0]:
+        raise ConfigError('An MCP server is a URL, or a command such as ["python", "server.py"].')
+    return words

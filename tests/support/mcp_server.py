@@ -1,0 +1,69 @@
+"""A real MCP server. `python mcp_server.py` speaks stdio, and `python mcp_server.py PORT` streamable HTTP."""
+
+import os
+import sys
+from pathlib import Path
+
+import anyio
+from mcp.server.mcpserver import Context, Image, MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+server = MCPServer("shop", log_level="CRITICAL")
+arrived = []
+
+
+@server.tool()
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    with Path("added").open("a") as log:
+        print(a, b, file=log)
+    return a + b
+
+
+@server.tool(name="shop.refuse")
+def refuse() -> str:
+    raise ToolError("out of stock")
+
+
+@server.tool()
+def picture() -> Image:
+    return Image(data=b"not really", format="png")
+
+
+@server.tool()
+def variable(name: str) -> str:
+    return str(os.getpid()) if name == "pid" else os.environ.get(name, "unset")
+
+
+@server.tool()
+def header(name: str, context: Context) -> str:
+    return context.request_context.request.headers.get(name, "unset")
+
+
+@server.tool()
+async def meet(party: int) -> str:
+    arrived.append(None)
+    while len(arrived) < party:
+        await anyio.sleep(0.01)
+    return "met"
+
+
+@server.tool()
+async def hang(mark: str) -> str:
+    Path(f"{mark}.started").touch()
+    try:
+        await anyio.sleep_forever()
+    finally:
+        Path(f"{mark}.stopped").touch()
+
+
+@server.tool()
+def die() -> str:
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+    else:
+        server.run()
