@@ -1,116 +1,244 @@
-"""The models of one `llm_config`."""
+"""The models of one `llm_config`: which entry answers, and whether a cache does so first."""
 
 from __future__ import annotations
 
-import json
-import os
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+import itertools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from ..._values.budget import Quote
-from ..._values.calls import Attempt, CallWatcher, ModelReply, ModelRequest
-from ..._values.errors import ConfigError, ModelError, ModelUnavailable
-from ..._values.usage import Usage
-from ..lifetimes import loop_resources
-from .prices import price_of, warn_unpriced
+from ..._values.calls import CallWatcher, ModelReply, ModelRequest
+from ..._values.errors import ConfigError, ModelError, ModelRefusal
+from .. import bridge
+from ..single_flight import single_flight
+from .templates import filled
 
-_SENT = ("model", "tools", "functions", "tool_choice", "temperature", "max_tokens", "top_p", "seed", "stop")
-_MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "function_call")
+if TYPE_CHECKING:
+    from .custom import CustomTarget
+    from .targets import Target
+
+    _AnyTarget = Target | CustomTarget
+    _Ask = Callable[[Target, ModelRequest, CallWatcher], Awaitable[ModelReply]]
+
+_OFFERS = ("tools", "functions")
+_ABOUT_THE_CALL = frozenset({*_OFFERS, "context"})
+_SILENT = CallWatcher()
+
+_ask: _Ask | None = None
+
+
+class ClientNotRegistered(ConfigError, RuntimeError):
+    """AutoGen's programs catch this as a `RuntimeError`."""
 
 
 class Models:
+    """Holds no connection, so any thread or loop may use it. The environment is read at first use."""
+
     def __init__(self, llm_config: Mapping[str, Any]) -> None:
         self._shared = {key: value for key, value in llm_config.items() if key != "config_list"}
-        self._entries = llm_config.get("config_list") or [{}]
-        self.configs = [self._shared | dict(entry) for entry in self._entries]
+        self._entries = _entries_of(llm_config.get("config_list"))
+        self.configs = [self._shared | entry for entry in self._entries]
+        self._clients: dict[int, Any] = {}
+        self._checked: list[_AnyTarget] | None = None
+        self._calls = itertools.count()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Models:
+        twin = Models(self._shared | {"config_list": self._entries})
+        twin._clients = dict(self._clients)
+        return twin
 
     def check(self) -> None:
-        if not all(config.get("model") for config in self.configs):
-            raise ConfigError("The llm_config names no model.")
+        """Raise a `ConfigError` now for whatever would stop a call later."""
+        self._targets({})
 
     def identity(self, request: ModelRequest) -> dict[str, Any]:
-        config = self._shared | request.options | self._entries[0]
-        parameters = {key: config[key] for key in _SENT[2:] if key in config}
-        return {"model": config["model"], "tools": config.get("tools"), "parameters": parameters}
+        """All that decides the reply, besides the messages. Fallbacks are no part of it."""
+        return self._identity(0, request)
 
     def register_client(self, cls: type, **kwargs: Any) -> None:
-        raise ValueError(f"No entry of the config_list names {cls.__name__} as its model_client_cls.")
+        places = [index for index, config in enumerate(self.configs) if _client_name(config) == cls.__name__]
+        if not places:
+            raise ConfigError(f"No entry of the config_list has {cls.__name__!r} as its `model_client_cls`.")
+        # Entries that share a class may each be registered with arguments of their own, as in AutoGen.
+        if (index := next((index for index in places if index not in self._clients), None)) is not None:
+            self._clients[index] = cls(dict(self.configs[index]), **kwargs)
+            self._checked = None
 
     async def unpriced(self) -> list[str]:
-        return [c["model"] for c in self.configs if await price_of(c["model"], None, c.get("price")) is None]
+        """The models whose cost has no known ceiling."""
+        from .prices import price_of
+        from .targets import Target
+
+        return [
+            target.model
+            for target in self._targets({})
+            if target.config.get("price") is None
+            and not (isinstance(target, Target) and await price_of(target.model, target.endpoint.provider.seller, None))
+        ]
 
     async def complete(
         self, request: ModelRequest, watcher: CallWatcher | None = None, *, cache: Any = None, scope: str | None = None
     ) -> ModelReply:
-        from ..caching import cache_for_seed, through_cache
+        targets = self._targets(request.options)
+        order = list(range(len(targets)))
+        config = targets[0].config
+        if config.get("routing_method") == "round_robin":
+            start = next(self._calls) % len(order)
+            order = order[start:] + order[:start]
+        ask = partial(self._in_turn, targets, request, watcher or _SILENT)
+        if any(target.config.get("filter_func") for target in targets):
+            return await self._first_accepted(targets, order, request, watcher or _SILENT, cache, scope)
+        if (cache := _cache_for(config, cache)) is None:
+            return await ask(order)
+        return await self._cached(cache, scope, sorted(order), request, partial(ask, order))
 
-        if cache is None and (seed := self.configs[0].get("cache_seed")) is not None:
-            cache = cache_for_seed(seed)
-        if cache is None:
-            return await self._in_turn(request, watcher or CallWatcher())
-        identity = [self.identity(request), request.messages]
-        return await through_cache(cache, identity, scope, lambda: self._in_turn(request, watcher or CallWatcher()))
+    def _config(self, index: int, options: Mapping[str, Any]) -> dict[str, Any]:
+        """As in AutoGen, the entry outranks the llm_config, which outranks the call. Only the call's tools differ."""
+        if not options:
+            return self.configs[index]
+        offers = {name: options[name] for name in _OFFERS if name in options}
+        return {**options, **self._shared, **offers, **self._entries[index]}
 
-    async def _in_turn(self, request: ModelRequest, watcher: CallWatcher) -> ModelReply:
-        for entry in self._entries[:-1]:
+    def _targets(self, options: Mapping[str, Any]) -> list[_AnyTarget]:
+        if not options.keys() <= _ABOUT_THE_CALL:
+            return [self._target(index, self._config(index, options)) for index in range(len(self.configs))]
+        if self._checked is None:
+            self._checked = [self._target(index, config) for index, config in enumerate(self.configs)]
+        return self._checked
+
+    def _target(self, index: int, config: dict[str, Any]) -> _AnyTarget:
+        from .targets import target_of
+
+        if (name := _client_name(config)) is None:
+            return target_of(config)
+        if index not in self._clients:
+            raise ClientNotRegistered(
+                f"The model client {name!r} is not registered: call register_model_client({name})."
+            )
+        from .custom import CustomTarget
+
+        return CustomTarget(str(config.get("model") or name), config, self._clients[index])
+
+    def _request_for(self, index: int, request: ModelRequest) -> ModelRequest:
+        config = self._config(index, request.options)
+        format_strings = bool(config.get("allow_format_str_template"))
+        return ModelRequest(
+            filled(request.messages, config.get("context"), format_strings=format_strings),
+            config,
+            request.output_schema,
+        )
+
+    def _identity(self, index: int, request: ModelRequest) -> dict[str, Any]:
+        from .identities import identity_of
+
+        return identity_of(self._request_for(index, request), request.messages)
+
+    async def _cached(
+        self,
+        cache: Any,
+        scope: str | None,
+        indexes: Sequence[int],
+        request: ModelRequest,
+        compute: Callable[[], Awaitable[ModelReply]],
+    ) -> ModelReply:
+        from ..caching import through_cache
+        from .targets import own_limit
+
+        identities = [self._identity(index, request) for index in indexes]
+        messages = self._request_for(indexes[0], request).messages
+
+        def is_worth_keeping(reply: ModelReply) -> bool:
+            # Without a limit of the config's own, a cut-off reply may be a budget's doing.
+            config = self._config(reply.config_index, request.options)
+            return reply.finish_reason != "length" or own_limit(config) is not None
+
+        return await through_cache(cache, [identities, messages], scope, compute, keep=is_worth_keeping)
+
+    async def _in_turn(
+        self, targets: list[_AnyTarget], request: ModelRequest, watcher: CallWatcher, order: Sequence[int]
+    ) -> ModelReply:
+        earlier: list[ModelError] = []
+        while True:
+            index = order[len(earlier)]
             try:
-                return await _attempt(self._shared | request.options | entry, request, watcher)
+                reply = await _answer(targets[index], self._request_for(index, request), watcher)
+            except ModelError as error:
+                if isinstance(error, ModelRefusal) or len(earlier) + 1 == len(order):
+                    for other in earlier:
+                        error.add_note(f"Before that: {other}")
+                    raise
+                earlier.append(error)
+                watcher.retrying(error, 0)
+            else:
+                reply.config_index = index
+                return reply
+
+    async def _first_accepted(
+        self,
+        targets: list[_AnyTarget],
+        order: list[int],
+        request: ModelRequest,
+        watcher: CallWatcher,
+        cache: Any,
+        scope: str | None,
+    ) -> ModelReply:
+        """The first reply that `filter_func` accepts, or else the last. Each entry's reply is cached apart."""
+        from .completions import as_completion
+
+        async def reply_of(index: int) -> ModelReply:
+            ask = partial(self._in_turn, targets, request, watcher, [index])
+            own = _cache_for(targets[index].config, cache)
+            return await (ask() if own is None else self._cached(own, scope, [index], request, ask))
+
+        for index in order[:-1]:
+            config = self._config(index, request.options)
+            try:
+                reply = await reply_of(index)
+            except ModelRefusal:
+                raise
             except ModelError as error:
                 watcher.retrying(error, 0)
-        return await _attempt(self._shared | request.options | self._entries[-1], request, watcher)
+                continue
+            accepts = config.get("filter_func")
+            if not accepts or await bridge.call(accepts, context=config.get("context"), response=as_completion(reply)):
+                return reply
+            model = targets[index].model
+            watcher.retrying(ModelError(f"`filter_func` rejected the reply of {model!r}.", model=model), 0)
+        return await reply_of(order[-1])
 
 
-async def _attempt(config: dict[str, Any], request: ModelRequest, watcher: CallWatcher) -> ModelReply:
-    model = config["model"]
-    body = {key: config[key] for key in _SENT if config.get(key) not in (None, [])}
-    body["messages"] = [{k: m[k] for k in _MESSAGE_KEYS if m.get(k) is not None} for m in request.messages]
-    for message in body["messages"]:
-        if not message.get("content") and not message.get("tool_calls"):
-            message["content"] = "(empty)"
-        if "name" in message:
-            message["name"] = message["name"].replace(" ", "_")
-    if request.output_schema:
-        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "o", "schema": request.output_schema}}
-    price = await price_of(model, None, config.get("price"))
-    quote = Quote(len(json.dumps(body)) + 64, config.get("max_tokens"), price.ceiling if price else None)
-    if limit := await watcher.starting(Attempt("openai", model, quote)):
-        body["max_tokens"] = limit
-    try:
-        answer = await _post(config, body)
-    except BaseException as error:
-        watcher.failed(possibly_billed=not isinstance(error, ModelError))
-        raise
-    usage = Usage(answer["model"], answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"])
-    if price:
-        usage = replace(usage, cost=price.cost(usage))
-    watcher.succeeded(usage)
-    if not price:
-        warn_unpriced(model)
-    choice = answer["choices"][0]
-    message = {"content": None} | {k: v for k, v in choice["message"].items() if v is not None}
-    if watcher.wants_tokens and message["content"]:
-        await watcher.token(message["content"])
-    return ModelReply(message, usage, "openai", choice.get("finish_reason") or "stop", answer.get("id"))
+async def _answer(target: _AnyTarget, request: ModelRequest, watcher: CallWatcher) -> ModelReply:
+    if hasattr(target, "ask"):
+        return await target.ask(request, watcher)
+    ask = _ask or await single_flight("import the model client", partial(bridge.in_thread, _import_client))
+    return await ask(target, request, watcher)
 
 
-async def _post(config: dict[str, Any], body: dict[str, Any]) -> Any:
-    import httpx
+def _import_client() -> _Ask:
+    """httpx takes a tenth of a second to import, so that waits for the first call and is kept off the loop."""
+    global _ask
+    from .retries import ask
 
-    from .transport import open_response
+    _ask = ask
+    return ask
 
-    url = str(config.get("base_url") or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1")
-    headers = {"authorization": f"Bearer {config.get('api_key') or os.environ.get('OPENAI_API_KEY', 'none')}"}
-    request = httpx.Request("POST", url.rstrip("/") + "/chat/completions", headers=headers, json=body)
-    async with loop_resources():
-        try:
-            response = await open_response(request, client=config.get("http_client"))
-        except httpx.TransportError as error:
-            raise ModelUnavailable(f"{body['model']} is unreachable: {error}") from None
-        try:
-            data = await response.aread()
-        finally:
-            await response.aclose()
-    if response.status_code != 200:
-        raise ModelError(f"{body['model']}: {response.status_code} {data!r}", status=response.status_code)
-    return json.loads(data)
+
+def _entries_of(config_list: Any) -> list[dict[str, Any]]:
+    entries = [config_list] if isinstance(config_list, Mapping) else config_list or [{}]
+    if not isinstance(entries, list | tuple) or not all(hasattr(entry, "keys") for entry in entries):
+        raise ConfigError('`config_list` must be a list of dicts, as in [{"model": "NAME"}].')
+    return [dict(entry) for entry in entries]
+
+
+def _client_name(config: Mapping[str, Any]) -> str | None:
+    given = config.get("model_client_cls")
+    return None if given is None else str(getattr(given, "__name__", given))
+
+
+def _cache_for(config: Mapping[str, Any], given: Any) -> Any:
+    cache = config.get("cache") if given is None else given
+    if cache is None and config.get("cache_seed") is not None:
+        from ..caching import cache_for_seed
+
+        return cache_for_seed(config["cache_seed"])
+    return cache

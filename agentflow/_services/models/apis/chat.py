@@ -1,0 +1,231 @@
+"""OpenAI's Chat Completions, and every server that imitates it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...._values.calls import NATIVE
+from ...._values.messages import Message
+from ...._values.usage import Usage
+from ..drafts import Draft, Output
+from ..failures import Failure, from_payload, refusal
+from .common import Answer, Json, assistant, count, tool_call
+from .gemini import FOREIGN_SIGNATURE
+
+_REASONING = ("reasoning_content", "reasoning_details")
+_FINISHES = {"model_length": "length", "max_tokens": "length", None: "stop", "": "stop"}
+_BROKEN_OFF = ("error", "insufficient_system_resource", "abort")
+
+
+def body(draft: Draft) -> Json:
+    messages = draft.messages
+    if draft.quirks.reasoning != "none" or draft.quirks.thought_signatures:
+        messages = [_with_reasoning(message, draft) for message in messages]
+    made = {"model": draft.model, "messages": messages, "stream": draft.stream, **draft.parameters}
+    if draft.stream and draft.quirks.stream_usage:
+        made["stream_options"] = {"include_usage": True}
+    if draft.tools:
+        made["tools"] = draft.tools
+    if draft.output:
+        made["response_format"] = _response_format(draft.output)
+    return made
+
+
+def set_limit(body: Json, draft: Draft, limit: int) -> None:
+    name = draft.quirks.limit_name
+    body["max_tokens" if name == "as_given" else name] = limit
+
+
+def _response_format(output: Output) -> Json:
+    if output.schema is None:
+        return {"type": "json_object"}
+    return {
+        "type": "json_schema",
+        "json_schema": {"name": output.name, "schema": output.schema, "strict": output.strict},
+    }
+
+
+def _with_reasoning(message: Message, draft: Draft) -> Message:
+    if message["role"] != "assistant":
+        return message
+    message = dict(message)
+    native = message.pop(NATIVE, {})
+    if draft.quirks.reasoning == "required" and (draft.tools or "tool_calls" in message):
+        message["reasoning_content"] = ""
+    message |= {key: native[key] for key in _REASONING if key in native}
+    if calls := message.get("tool_calls"):
+        extras = [*native.get("extra_content", ()), *[None] * len(calls)]
+        if draft.quirks.thought_signatures and not extras[0]:
+            extras[0] = {"google": {"thought_signature": FOREIGN_SIGNATURE}}
+        pairs = zip(calls, extras, strict=False)
+        message["tool_calls"] = [call | {"extra_content": extra} if extra else call for call, extra in pairs]
+    return message
+
+
+def answer(body: Json) -> Answer:
+    first, *others = body["choices"]
+    if first.get("error"):
+        raise from_payload(first["error"])
+    said, finish = first["message"], first.get("finish_reason")
+    made = Answer(_message(said), _FINISHES.get(finish, finish), body.get("model"), body.get("id"), _usage(body))
+    if others:
+        made.alternatives = [_message(choice["message"]) for choice in others]
+    if len(said) > 2:
+        made.native = _native(said)
+    if said.get("refusal") or finish == "content_filter":
+        made.failure = refusal(str(said.get("refusal") or "the provider's content filter stopped the reply."))
+    elif finish in _BROKEN_OFF:
+        made.failure = Failure(f"the reply broke off, with the reason {finish!r}.")
+    return made
+
+
+def _message(said: Json) -> Message:
+    calls = [
+        tool_call(call.get("id"), call["function"].get("name"), call["function"].get("arguments"))
+        for call in said.get("tool_calls") or ()
+    ]
+    message = assistant(_text(said.get("content")), calls)
+    if function := said.get("function_call"):
+        message["function_call"] = tool_call("-", function.get("name"), function.get("arguments"))["function"]
+    if function or said.get("content") is None:
+        message["content"] = message["content"] or None
+    return message
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] for part in content or () if part.get("type") == "text")
+
+
+def _native(said: Json) -> Json | None:
+    native = {key: said[key] for key in _REASONING if said.get(key)}
+    if any(extras := [call.get("extra_content") for call in said.get("tool_calls") or ()]):
+        native["extra_content"] = extras
+    return native or None
+
+
+def _usage(body: Json) -> Usage | None:
+    usage = body.get("usage")
+    if not usage or usage.get("prompt_tokens") is None:
+        return None
+    prompt, completion = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
+    # Gemini counts its thinking only in the total.
+    unlisted = max(0, count(usage, "total_tokens") - prompt - completion)
+    details, cost = usage.get("prompt_tokens_details"), usage.get("cost")
+    return Usage(
+        "",
+        prompt,
+        completion + unlisted,
+        cost if isinstance(cost, float) and 0 < cost < 1e9 else 0.0,
+        count(details, "cached_tokens") or count(usage, "prompt_cache_hit_tokens"),
+        count(details, "cache_write_tokens"),
+        count(usage.get("completion_tokens_details"), "reasoning_tokens") or unlisted,
+    )
+
+
+class _Choice:
+    def __init__(self) -> None:
+        self.text: list[str] = []
+        self.finish: str | None = None
+        self._other_texts: dict[str, list[str]] = {}
+        self._details: list[Json] = []
+        self._calls: list[Json] = []
+        self._by_index: dict[Any, Json] = {}
+
+    def add_rest(self, delta: Json) -> None:
+        for key in ("refusal", "reasoning_content"):
+            if delta.get(key):
+                self._other_texts.setdefault(key, []).append(delta[key])
+        for detail in delta.get("reasoning_details") or ():
+            self._add_detail(detail)
+        for piece in delta.get("tool_calls") or ():
+            self._add_to_call(piece)
+        if delta.get("function_call"):
+            self._add_to_call({"index": "function_call", "function": delta["function_call"]})
+
+    def _add_detail(self, detail: Json) -> None:
+        last = self._details[-1] if self._details else {}
+        if "data" in detail or any(last.get(key) != detail.get(key) for key in ("type", "index")) or not last:
+            self._details.append(dict(detail))
+            return
+        for key, value in detail.items():
+            if value:
+                last[key] = (last.get(key) or "") + value if key in ("text", "summary") else value
+
+    def _add_to_call(self, piece: Json) -> None:
+        # Some servers give no index, or the same one for every call. Then a new id starts a new call.
+        call, function = self._by_index.get(piece.get("index")), piece.get("function") or {}
+        is_another = call and call["name"] and function.get("name") and _starts_anew(call, piece)
+        if call is None or is_another:
+            call = self._by_index[piece.get("index")] = {"id": None, "name": "", "arguments": []}
+            self._calls.append(call)
+        call["id"] = call["id"] or piece.get("id")
+        if function.get("name") and function["name"] != call["name"]:
+            call["name"] += function["name"]
+        if arguments := function.get("arguments"):
+            call["arguments"].append(tool_call("-", "", arguments)["function"]["arguments"])
+        if piece.get("extra_content"):
+            call["extra_content"] = piece["extra_content"]
+
+    def whole(self) -> Json:
+        message: Json = {"role": "assistant", "content": "".join(self.text) if self.text else None}
+        message |= {key: "".join(pieces) for key, pieces in self._other_texts.items()}
+        if self._details:
+            message["reasoning_details"] = self._details
+        for call in self._calls:
+            function = {"name": call["name"], "arguments": "".join(call["arguments"])}
+            if call is self._by_index.get("function_call"):
+                message["function_call"] = function
+            else:
+                message.setdefault("tool_calls", []).append(call | {"function": function})
+        return {"message": message, "finish_reason": self.finish}
+
+
+def _starts_anew(call: Json, piece: Json) -> bool:
+    if piece.get("id"):
+        return bool(piece["id"] != call["id"])
+    return piece.get("index") is None and bool(call["arguments"])
+
+
+class _Collector:
+    ended = False
+
+    def __init__(self) -> None:
+        self._choices: dict[int, _Choice] = {}
+        self._head: Json = {}
+        self._usage: Json | None = None
+
+    def add(self, event: Json) -> str | None:
+        if not self._head.get("model"):
+            self._head = event
+        if groq := event.get("x_groq"):
+            if groq.get("error"):
+                raise from_payload(groq["error"])
+            self._usage = groq.get("usage") or self._usage
+        self._usage = event.get("usage") or self._usage
+        spoken = None
+        for piece in event.get("choices") or ():
+            if piece.get("error"):
+                raise from_payload(piece["error"])
+            index = piece.get("index") or 0
+            choice = self._choices.get(index) or self._choices.setdefault(index, _Choice())
+            choice.finish = piece.get("finish_reason") or choice.finish
+            if not (delta := piece.get("delta")):
+                continue
+            if (text := delta.get("content")) is not None:
+                choice.text.append(text := text if type(text) is str else _text(text))
+                spoken = spoken if index else (spoken or "") + text
+            if text is None or len(delta) > 1:
+                choice.add_rest(delta)
+        return spoken
+
+    def whole(self, *, saw_done: bool) -> Json | None:
+        if not self._choices or not (saw_done or all(choice.finish for choice in self._choices.values())):
+            return None
+        choices = [self._choices[index].whole() for index in sorted(self._choices)]
+        return {"id": self._head.get("id"), "model": self._head.get("model"), "choices": choices, "usage": self._usage}
+
+
+def collector() -> _Collector:
+    return _Collector()

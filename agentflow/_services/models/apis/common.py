@@ -1,0 +1,129 @@
+"""What the wire formats share."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ...._values.calls import NATIVE
+from ...._values.errors import ConfigError
+from ...._values.messages import Message
+from ...._values.usage import Usage
+from ..drafts import Draft
+from ..failures import Failure
+
+Json = dict[str, Any]
+
+NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+@dataclass(slots=True)
+class Answer:
+    message: Message
+    finish_reason: str
+    model: str | None
+    response_id: str | None
+    usage: Usage | None
+    """Without its model's name. Its cost is 0 unless the provider reports one."""
+    native: Json | None = None
+    alternatives: list[Message] = field(default_factory=list)
+    failure: Failure | None = None
+    """Why this answer, though paid for, is of no use."""
+
+
+class Collector(Protocol):
+    """Gathers a stream into the body that the same request would have had without one."""
+
+    def add(self, event: Json) -> str | None:
+        """Returns any new text of the reply."""
+
+    def whole(self, *, saw_done: bool) -> Json | None:
+        """None if the stream stopped short."""
+
+    @property
+    def ended(self) -> bool:
+        """The API's closing event has come."""
+
+
+class Api(Protocol):
+    def body(self, draft: Draft) -> Json: ...
+
+    def set_limit(self, body: Json, draft: Draft, limit: int) -> None: ...
+
+    def answer(self, body: Json) -> Answer: ...
+
+    def collector(self) -> Collector: ...
+
+
+def count(source: Any, name: str) -> int:
+    value = source.get(name) if source else None
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
+
+
+def tool_call(call_id: Any, name: Any, arguments: Any) -> Json:
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments or {}, ensure_ascii=False)
+    function = {"name": str(name or ""), "arguments": arguments or "{}"}
+    return {"id": str(call_id or f"call_{os.urandom(8).hex()}"), "type": "function", "function": function}
+
+
+def assistant(text: str, calls: list[Json]) -> Message:
+    if calls:
+        return {"role": "assistant", "content": text or None, "tool_calls": calls}
+    return {"role": "assistant", "content": text}
+
+
+def arguments_of(call: Json) -> Json:
+    """As an object, which these APIs demand even of a call that was malformed."""
+    text = call["function"]["arguments"]
+    try:
+        value = json.loads(text, parse_constant=str)
+    except (ValueError, RecursionError):
+        value = None
+    return value if isinstance(value, dict) else {"unparsed_arguments": text}
+
+
+def forced_name(choice: Any) -> str | None:
+    return choice.get("function", choice).get("name") if isinstance(choice, dict) else None
+
+
+def as_list(value: Any) -> list[Any]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+def media_of(part: Json) -> tuple[str, str | None]:
+    """An image's or a file's address and None, or its base64 data and media type."""
+    details = part.get(part["type"])
+    if part["type"] == "input_audio" and isinstance(details, dict):
+        return details["data"], f"audio/{details['format']}"
+    url = details.get("url") or details.get("file_data") if isinstance(details, dict) else details
+    if not isinstance(url, str):
+        raise ConfigError(f"A content part of type {part['type']!r} needs a URL or a data URL, as a str.")
+    if not url.startswith("data:"):
+        return url, None
+    head, _, data = url.partition(",")
+    return data, head.removeprefix("data:").partition(";")[0]
+
+
+def slot(kind: str, source: Json, *kept: str) -> Json:
+    """Marks where a reply's `text` or a `call` stood among its reasoning, with the fields that must go back on it."""
+    return {"slot": kind} | {key: source[key] for key in kept if source.get(key) is not None}
+
+
+def native_of(parts: list[Json]) -> Json | None:
+    return {"parts": parts} if any(part.keys() != {"slot"} for part in parts) else None
+
+
+def woven(message: Message, texts: list[Json], calls: list[Json]) -> Iterator[Json]:
+    """The message's text and calls as they are now, since a hook may have edited them, among its reasoning."""
+    waiting = {"text": iter(texts), "call": iter(calls)}
+    for part in message.get(NATIVE, {}).get("parts", ()):
+        if "slot" not in part:
+            yield part
+        elif (current := next(waiting[part["slot"]], None)) is not None:
+            yield current | {key: value for key, value in part.items() if key != "slot"}
+    yield from waiting["text"]
+    yield from waiting["call"]

@@ -1,0 +1,213 @@
+"""Gemini's generateContent."""
+
+from __future__ import annotations
+
+import mimetypes
+from urllib.parse import urlsplit
+
+from ...._values.errors import ModelError
+from ...._values.messages import Message, text_of
+from ...._values.usage import Usage
+from ..drafts import Draft
+from ..failures import Failure, refusal
+from ..history import as_parts
+from .common import (
+    Answer,
+    Json,
+    arguments_of,
+    as_list,
+    assistant,
+    count,
+    forced_name,
+    media_of,
+    native_of,
+    slot,
+    tool_call,
+    woven,
+)
+
+FOREIGN_SIGNATURE = "skip_thought_signature_validator"
+"""What Google takes in place of a signature, on a call that another model made."""
+
+_GENERATION = {
+    "temperature": "temperature",
+    "top_p": "topP",
+    "top_k": "topK",
+    "n": "candidateCount",
+    "candidate_count": "candidateCount",
+    "stop": "stopSequences",
+    "stop_sequences": "stopSequences",
+    "seed": "seed",
+    "presence_penalty": "presencePenalty",
+    "frequency_penalty": "frequencyPenalty",
+    "thinking_config": "thinkingConfig",
+}
+_THINKING = {
+    "thinking_budget": "thinkingBudget",
+    "thinking_level": "thinkingLevel",
+    "include_thoughts": "includeThoughts",
+}
+_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
+_BLOCKED = ("SAFETY", "RECITATION", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII", "LANGUAGE")
+
+
+def body(draft: Draft) -> Json:
+    made: Json = draft.take({"safety_settings": "safetySettings", "cached_content": "cachedContent"})
+    messages = draft.messages
+    if messages[0]["role"] == "system":
+        made["systemInstruction"], messages = {"parts": [{"text": messages[0]["content"]}]}, messages[1:]
+    made["contents"] = _contents(messages, sign=draft.quirks.thought_signatures)
+    made["generationConfig"] = _generation(draft)
+    if draft.tools:
+        declarations = [_declaration(tool["function"]) for tool in draft.tools if "function" in tool]
+        made["tools"] = [{"functionDeclarations": declarations}] if declarations else []
+        made["tools"] += [tool for tool in draft.tools if "function" not in tool]
+    if choice := draft.parameters.pop("tool_choice", None):
+        name = forced_name(choice)
+        calling = {"mode": "ANY", "allowedFunctionNames": [name]} if name else {"mode": _MODES.get(str(choice), choice)}
+        made["toolConfig"] = {"functionCallingConfig": calling}
+    draft.drop(*draft.parameters)
+    return made
+
+
+def set_limit(body: Json, draft: Draft, limit: int) -> None:
+    body["generationConfig"] = body["generationConfig"] | {"maxOutputTokens": limit}
+
+
+def _generation(draft: Draft) -> Json:
+    settings = draft.take(_GENERATION)
+    if "stopSequences" in settings:
+        settings["stopSequences"] = as_list(settings["stopSequences"])
+    if thinking := draft.take(_THINKING):
+        settings["thinkingConfig"] = settings.get("thinkingConfig", {}) | thinking
+    if draft.output:
+        settings["responseMimeType"] = "application/json"
+        if draft.output.schema:
+            settings["responseJsonSchema"] = draft.output.schema
+    return settings
+
+
+def _declaration(function: Json) -> Json:
+    names = {"name": "name", "description": "description", "parameters": "parametersJsonSchema"}
+    return {theirs: function[ours] for ours, theirs in names.items() if function.get(ours)}
+
+
+def _contents(messages: list[Message], *, sign: bool) -> list[Json]:
+    contents: list[Json] = []
+    called: dict[str, str] = {}
+    for message in messages:
+        role = "model" if message["role"] == "assistant" else "user"
+        if message["role"] == "tool":
+            result = {"id": message["tool_call_id"], "name": called[message["tool_call_id"]]}
+            parts = [{"functionResponse": result | {"response": {"output": text_of(message["content"])}}}]
+        else:
+            called = {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+            parts = _parts(message, sign=sign)
+        if not contents or contents[-1]["role"] != role:
+            contents.append({"role": role, "parts": []})
+        contents[-1]["parts"] += parts
+    return contents
+
+
+def _parts(message: Message, *, sign: bool) -> list[Json]:
+    calls: list[Json] = [
+        {"functionCall": {"id": call["id"], "name": call["function"]["name"], "args": arguments_of(call)}}
+        for call in message.get("tool_calls", ())
+    ]
+    if calls and sign:
+        calls[0]["thoughtSignature"] = FOREIGN_SIGNATURE  # its own, if it has one, goes over this
+    return list(woven(message, list(map(_part, as_parts(message["content"]))), calls))
+
+
+def _part(part: Json) -> Json:
+    if part["type"] == "text":
+        return {"text": part["text"]}
+    data, media_type = media_of(part)
+    if media_type:
+        return {"inlineData": {"mimeType": media_type, "data": data}}
+    suffix = "." + urlsplit(data).path.rpartition(".")[2].lower()
+    return {"fileData": {"mimeType": mimetypes.types_map.get(suffix, "image/jpeg"), "fileUri": data}}
+
+
+def answer(body: Json) -> Answer:
+    usage = _usage(body.get("usageMetadata"))
+    made = Answer(assistant("", []), "stop", body.get("modelVersion"), body.get("responseId"), usage)
+    if blocked := (body.get("promptFeedback") or {}).get("blockReason"):
+        made.failure = refusal(f"the prompt was blocked ({blocked}).")
+        return made
+    first, *others = body["candidates"]
+    made.message, made.native = _message(first)
+    made.alternatives = [_message(candidate)[0] for candidate in others]
+    finish = first.get("finishReason") or "STOP"
+    if finish == "MAX_TOKENS":
+        made.finish_reason = "length"
+    elif finish.removeprefix("IMAGE_") in _BLOCKED:
+        made.failure = refusal(f"the reply was blocked ({finish}).")
+    elif finish != "STOP":
+        made.failure = Failure(f"the reply broke off, with the reason {finish!r}.", ModelError)
+    elif "tool_calls" in made.message:
+        made.finish_reason = "tool_calls"
+    return made
+
+
+def _message(candidate: Json) -> tuple[Message, Json | None]:
+    texts: list[str] = []
+    calls: list[Json] = []
+    parts: list[Json] = []
+    text_slot = slot("text", {})
+    for part in (candidate.get("content") or {}).get("parts") or ():
+        if call := part.get("functionCall"):
+            calls.append(tool_call(call.get("id"), call["name"], call.get("args")))
+            parts.append(slot("call", part, "thoughtSignature"))
+        elif part.get("thought"):
+            parts += [part] if part.get("thoughtSignature") else []
+        elif "text" in part:
+            # A stream gives the text in many parts, and its signature on the last, which may be empty.
+            parts += [] if texts else [text_slot]
+            texts.append(part["text"])
+            text_slot |= slot("text", part, "thoughtSignature")
+    return assistant("".join(texts), calls), native_of(parts)
+
+
+def _usage(usage: Json | None) -> Usage | None:
+    if not usage or "promptTokenCount" not in usage:
+        return None
+    thoughts = count(usage, "thoughtsTokenCount")
+    return Usage(
+        "",
+        count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
+        count(usage, "candidatesTokenCount") + thoughts,
+        cache_read_tokens=count(usage, "cachedContentTokenCount"),
+        reasoning_tokens=thoughts,
+    )
+
+
+class _Collector:
+    ended = False
+
+    def __init__(self) -> None:
+        self._body: Json = {}
+        self._candidates: dict[int, Json] = {}
+
+    def add(self, event: Json) -> str | None:
+        self._body |= event
+        spoken = ""
+        for piece in event.get("candidates") or ():
+            index, parts = piece.get("index") or 0, (piece.get("content") or {}).get("parts") or []
+            candidate = self._candidates.setdefault(index, {"content": {"parts": []}})
+            candidate["content"]["parts"] += parts
+            candidate["finishReason"] = piece.get("finishReason") or candidate.get("finishReason")
+            if not index:
+                spoken += "".join(part.get("text", "") for part in parts if not part.get("thought"))
+        return spoken
+
+    def whole(self, *, saw_done: bool) -> Json | None:
+        candidates = [self._candidates[index] for index in sorted(self._candidates)]
+        is_blocked = (self._body.get("promptFeedback") or {}).get("blockReason")
+        if not is_blocked and not (candidates and all(candidate["finishReason"] for candidate in candidates)):
+            return None
+        return self._body | {"candidates": candidates}
+
+
+def collector() -> _Collector:
+    return _Collector()

@@ -1,0 +1,158 @@
+"""OpenAI's Responses API. Nothing is kept on the server unless the config says `store`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...._values.messages import Message, text_of
+from ...._values.usage import Usage
+from ..drafts import Draft, Output
+from ..failures import from_payload, refusal
+from .common import NO_PARAMETERS, Answer, Json, assistant, count, forced_name, native_of, slot, tool_call, woven
+
+SMALLEST_LIMIT = 16
+
+_SAME = (
+    *("temperature", "top_p", "top_logprobs", "parallel_tool_calls", "tool_choice", "max_tool_calls", "user"),
+    *("metadata", "store", "service_tier", "truncation", "include", "reasoning", "text", "instructions"),
+    *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
+)
+_PARAMETERS = dict(zip(_SAME, _SAME, strict=True))
+_ENDS = ("response.completed", "response.incomplete", "response.failed")
+
+
+def body(draft: Draft) -> Json:
+    items = [item for message in draft.messages for item in _items(message)]
+    made: Json = {"model": draft.model, "input": items, "stream": draft.stream, "store": False}
+    made |= draft.take(_PARAMETERS)
+    if draft.quirks.reasons or "reasoning" in made or "reasoning_effort" in draft.parameters:
+        made["include"] = list(dict.fromkeys([*made.get("include", ()), "reasoning.encrypted_content"]))
+    if effort := draft.take({"reasoning_effort": "effort"}):
+        made["reasoning"] = made.get("reasoning", {}) | effort
+    if text := draft.take({"verbosity": "verbosity"}) | ({"format": _format(draft.output)} if draft.output else {}):
+        made["text"] = made.get("text", {}) | text
+    if draft.tools:
+        made["tools"] = list(map(_tool, draft.tools))
+    if name := forced_name(made.get("tool_choice")):
+        made["tool_choice"] = {"type": "function", "name": name}
+    draft.drop(*draft.parameters)
+    return made
+
+
+def set_limit(body: Json, draft: Draft, limit: int) -> None:
+    body["max_output_tokens"] = max(limit, SMALLEST_LIMIT)
+
+
+def _format(output: Output) -> Json:
+    if output.schema is None:
+        return {"type": "json_object"}
+    return {"type": "json_schema", "name": output.name, "schema": output.schema, "strict": output.strict}
+
+
+def _tool(tool: Json) -> Json:
+    if "function" not in tool:
+        return tool
+    # Unlike Chat Completions, this API takes a tool to be strict unless it is told otherwise.
+    return {"type": "function", "parameters": NO_PARAMETERS, "strict": False} | dict(tool["function"])
+
+
+def _items(message: Message) -> Iterator[Json]:
+    role, content = message["role"], message["content"]
+    if role == "tool":
+        yield {"type": "function_call_output", "call_id": message["tool_call_id"], "output": text_of(content)}
+    elif role != "assistant":
+        parts = content if isinstance(content, str) else list(map(_part, content))
+        yield {"type": "message", "role": role, "content": parts}
+    else:
+        calls = [{"type": "function_call", "call_id": c["id"], **c["function"]} for c in message.get("tool_calls", ())]
+        texts = [{"type": "message", "role": role, "content": text_of(content)}] if content or not calls else []
+        yield from map(_as_output, woven(message, texts, calls))
+
+
+def _as_output(item: Json) -> Json:
+    """A message that has its id back must have the shape in which it came."""
+    if item["type"] != "message" or "id" not in item:
+        return item
+    return item | {
+        "status": "completed",
+        "content": [{"type": "output_text", "text": item["content"], "annotations": []}],
+    }
+
+
+def _part(part: Json) -> Json:
+    if part["type"] == "text":
+        return {"type": "input_text", "text": part["text"]}
+    if part["type"] == "image_url":
+        image = part["image_url"] if isinstance(part["image_url"], dict) else {"url": part["image_url"]}
+        return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}
+    return {"type": "input_file", **part["file"]} if part["type"] == "file" else part
+
+
+def answer(body: Json) -> Answer:
+    if body.get("status") not in (None, "completed", "incomplete"):
+        raise from_payload(body.get("error") or f"the response's status is {body['status']!r}.")
+    pieces: list[Json] = []
+    calls: list[Json] = []
+    parts: list[Json] = []
+    for item in body["output"]:
+        if item["type"] == "message":
+            pieces += item["content"]
+            parts.append(slot("text", item, "id", "phase"))
+        elif item["type"] == "function_call":
+            calls.append(tool_call(item.get("call_id"), item["name"], item.get("arguments")))
+            parts.append(slot("call", item, "id"))
+        elif item["type"] == "reasoning" and item.get("encrypted_content"):
+            parts.append({key: value for key, value in item.items() if value is not None and key != "status"})
+    if all("slot" in part for part in parts):  # ids serve only to tie items to their reasoning
+        parts = [slot(part["slot"], part, "phase") for part in parts]
+    message = assistant("".join(piece["text"] for piece in pieces if piece["type"] == "output_text"), calls)
+    finish = "length" if body.get("status") == "incomplete" else "tool_calls" if calls else "stop"
+    made = Answer(message, finish, body.get("model"), body.get("id"), _usage(body.get("usage")), native_of(parts))
+    if declined := "".join(piece["refusal"] for piece in pieces if piece["type"] == "refusal"):
+        made.failure = refusal(declined)
+    elif (body.get("incomplete_details") or {}).get("reason") == "content_filter":
+        made.failure = refusal("the provider's content filter stopped the reply.")
+    return made
+
+
+def _usage(usage: Json | None) -> Usage | None:
+    if not usage:
+        return None
+    return Usage(
+        "",
+        count(usage, "input_tokens"),
+        count(usage, "output_tokens"),
+        cache_read_tokens=count(usage.get("input_tokens_details"), "cached_tokens"),
+        cache_write_tokens=count(usage.get("input_tokens_details"), "cache_write_tokens"),
+        reasoning_tokens=count(usage.get("output_tokens_details"), "reasoning_tokens"),
+    )
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.ended = False
+        self._items: list[Json] = []
+        self._response: Json = {}
+
+    def add(self, event: Json) -> str | None:
+        kind = event.get("type")
+        if kind == "response.output_text.delta":
+            return "".join([event["delta"]])
+        if kind == "response.output_item.done":
+            self._items.append(event["item"])
+        elif kind in _ENDS:
+            self._response, self.ended = event["response"], True
+        elif kind == "error":
+            raise from_payload(event)
+        return None
+
+    def whole(self, *, saw_done: bool) -> Json | None:
+        if not self.ended:
+            return None
+        # Only the items' own events are sure to carry encrypted reasoning, but one that was cut off has no event.
+        output = self._response.get("output") or []
+        return self._response | {"output": self._items + output[len(self._items) :]}
+
+
+def collector() -> _Collector:
+    return _Collector()

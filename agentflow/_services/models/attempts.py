@@ -1,0 +1,174 @@
+"""One attempt: wait at the gates, get the watcher's leave, send, and account for what it cost."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pydantic_core import to_json
+
+from ..._values.budget import Quote
+from ..._values.calls import Attempt, CallWatcher, ModelReply
+from ..._values.errors import ConfigError, ModelUnavailable
+from ..._values.usage import Usage
+from .apis import APIS, Answer
+from .drafts import Draft, warn_once
+from .exchange import Exchange
+from .failures import Failure
+from .limits import LONGEST_WAIT, allowance_of, pace_of
+from .prices import Price, price_of, warn_unpriced
+from .targets import Target
+
+FRAMING_TOKENS = 64
+MEDIA_TOKENS = 50_000
+"""Above the dearest image that we know of: 48,169 tokens on gpt-4o-mini."""
+TOOL_PROMPT_TOKENS = 1024
+"""Anthropic adds instructions of its own for tools and for structured output."""
+
+
+class Sending:
+    """A draft as a request body, which may be attempted more than once."""
+
+    def __init__(self, target: Target, draft: Draft, price: Price | None, watcher: CallWatcher) -> None:
+        self._target, self._draft, self._price, self._watcher = target, draft, price, watcher
+        self._api = APIS[draft.quirks.api]
+        self._choices = draft.parameters.get("n") or draft.parameters.get("candidate_count") or 1
+        self.body = self._api.body(draft)
+        if draft.limit:
+            self._api.set_limit(self.body, draft, draft.limit)
+        if extra := target.parameters.get("extra_body"):
+            self.body = _merged(self.body, extra)
+        self._content = _encoded(self.body)
+        limit = draft.limit and draft.limit * self._choices
+        self._quote = Quote(self._most_input_tokens(), limit, price.ceiling if price else None)
+
+    def _most_input_tokens(self) -> int:
+        """No tokenizer makes more than one token of a byte."""
+        draft = self._draft
+        tokens = len(self._content) + FRAMING_TOKENS
+        if draft.quirks.api == "messages" and (draft.tools or draft.output):
+            tokens += TOOL_PROMPT_TOKENS
+        for message in draft.messages:
+            for part in message["content"] if type(message["content"]) is list else ():
+                if part["type"] != "text":
+                    tokens += MEDIA_TOKENS - _image_bytes(part)
+        return tokens
+
+    async def attempt(self) -> ModelReply:
+        if (allowance := allowance_of(self._target)) is None:
+            return await self._at_the_servers_pace()
+        # Providers also count the output limit until they know better.
+        expected = len(self._content) // 4 + (self._quote.output_limit or 0)
+        expected = used = min(expected, self._quote.input_tokens + (self._quote.output_limit or 0))
+        await allowance.enter(expected, self._target.timeout)
+        try:
+            reply = await self._at_the_servers_pace()
+            used = reply.usage.prompt_tokens + reply.usage.completion_tokens
+            return reply
+        except Failure as failure:
+            used = expected if failure.possibly_billed else 0
+            raise
+        finally:
+            allowance.leave(used - expected)
+
+    async def _at_the_servers_pace(self) -> ModelReply:
+        pace = pace_of(self._target)
+        started_in = await pace.enter(self._target.max_retries)
+        try:
+            reply = await self._watched()
+        except BaseException as error:
+            if isinstance(error, Failure) and is_rate_limit(error):
+                pace.refused(started_in, error)
+            else:
+                pace.leave(served=False)
+            raise
+        pace.leave(served=True)
+        return reply
+
+    async def _watched(self) -> ModelReply:
+        target, draft, watcher = self._target, self._draft, self._watcher
+        provider = target.endpoint.provider.name
+        url = target.endpoint.url(draft.quirks.api, target.model, draft.quirks, stream=draft.stream)
+        limit = await watcher.starting(Attempt(provider, target.model, self._quote))
+        try:
+            content = self._with_limit(limit) if limit else self._content
+            answer = await Exchange(target, self._api, watcher.token if draft.stream else None).run(url, content)
+            usage, is_priced = await self._priced(answer, limit)
+        except BaseException as error:
+            is_billed = error.possibly_billed if isinstance(error, Failure) else not isinstance(error, ConfigError)
+            watcher.failed(possibly_billed=is_billed)
+            raise
+        watcher.succeeded(usage)
+        if not is_priced:
+            warn_unpriced(target.model)
+        if answer.usage is None:
+            text = f"The model {target.model!r} reports no usage, so its calls count as the most they could have used."
+            warn_once(target.model, text)
+        if answer.failure is not None:
+            raise answer.failure
+        native = {"origin": draft.origin, **answer.native} if answer.native else None
+        return ModelReply(
+            answer.message, usage, provider, answer.finish_reason, answer.response_id, native, answer.alternatives
+        )
+
+    def _with_limit(self, limit: int) -> bytes:
+        body = dict(self.body)
+        self._api.set_limit(body, self._draft, max(1, limit // self._choices))
+        return _encoded(body)
+
+    async def _priced(self, answer: Answer, added_limit: int | None) -> tuple[Usage, bool]:
+        target, price = self._target, self._price
+        model, usage = answer.model or target.model, answer.usage or self._most_usage(answer, added_limit)
+        if usage.cost and target.config.get("price") is None:
+            return replace(usage, model=model), True
+        if price is None and model != target.model:  # a deployment's name may say nothing of its model
+            price = await price_of(model, target.endpoint.provider.seller, None)
+        counts = usage.cache_read_tokens, usage.cache_write_tokens, usage.reasoning_tokens
+        cost = price.cost(usage) if price else 0.0
+        return Usage(model, usage.prompt_tokens, usage.completion_tokens, cost, *counts), price is not None
+
+    def _most_usage(self, answer: Answer, added_limit: int | None) -> Usage:
+        said = len(_encoded([answer.message, answer.alternatives, answer.native]))
+        return Usage("", self._quote.input_tokens, min(said, added_limit or self._quote.output_limit or said))
+
+
+def is_rate_limit(failure: Failure) -> bool:
+    is_passing = failure.kind is ModelUnavailable and failure.retry and (failure.delay or 0) <= LONGEST_WAIT
+    return is_passing and failure.meant_status == 429
+
+
+def _image_bytes(part: dict[str, Any]) -> int:
+    """An image's tokens depend on its size in pixels, not on the length of its data."""
+    image = part.get("image_url")
+    url = image.get("url") if isinstance(image, dict) else image
+    return len(url.partition(",")[2]) if isinstance(url, str) and url.startswith("data:") else 0
+
+
+def _merged(body: dict[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(body)
+    for key, value in extra.items():
+        is_nested = isinstance(value, Mapping) and isinstance(body.get(key), dict)
+        merged[key] = _merged(body[key], value) if is_nested else value
+    return merged
+
+
+def _encoded(body: Any) -> bytes:
+    try:
+        return to_json(body)
+    except ValueError:
+        pass
+    try:  # text may hold half of a surrogate pair, which providers refuse
+        return json.dumps(body, ensure_ascii=False).encode(errors="replace")
+    except (TypeError, ValueError) as error:
+        keys = [key for key, value in body.items() if not _is_json(value)]
+        raise ConfigError(f"`{keys[0]}` cannot be sent to a model, because it is not JSON: {error}") from None
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,225 @@
+"""Where a config's requests go, and with which key."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode, urlsplit
+
+from ..._values.errors import ConfigError
+from .quirks import ALIASES, PROVIDERS, Provider, Quirks
+
+ANTHROPIC_VERSION = "2023-06-01"
+"""The later version refuses `temperature` on every model."""
+
+_PATHS = {"chat": "/chat/completions", "responses": "/responses"}
+_VENDOR_HOSTS = {urlsplit(row.url).hostname: name for name, row in PROVIDERS.items() if row.url and row.needs_key}
+_VENDOR_HOSTS["api.openai.com"] = "openai"
+_AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
+_KEY_HEADERS = {"authorization", "api-key", "x-api-key", "x-goog-api-key"}
+_OLLAMA_PORT = 11434
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    api_type: str
+    provider: Provider
+    host: str
+    base: str = field(repr=False)
+    query: tuple[tuple[str, str], ...] = field(repr=False)
+    headers: tuple[tuple[str, str], ...] = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
+    deployment: str | None
+    """Set where Azure wants it in the path."""
+
+    def model_name(self, model: str, quirks: Quirks) -> str:
+        return model.replace(".", "") if self.deployment and quirks.strip_dots else model
+
+    def url(self, api: str, model: str, quirks: Quirks, *, stream: bool) -> str:
+        base, query = self.base, self.query
+        if api == "gemini":
+            name = quote(model if "/" in model else f"models/{model}")
+            path = f"/{name}:streamGenerateContent" if stream else f"/{name}:generateContent"
+            query += (("alt", "sse"),) if stream else ()
+        elif api == "messages":
+            path = "/messages"
+        elif self.deployment and api == "chat":
+            path = f"/deployments/{quote(self.model_name(self.deployment, quirks), safe='')}{_PATHS[api]}"
+        elif self.deployment:
+            path, query = "/v1/responses", tuple(pair for pair in query if pair[0] != "api-version")
+        else:
+            path = _PATHS[api]
+        return f"{base}{path}?{urlencode(query)}" if query else base + path
+
+
+def endpoint_of(config: Mapping[str, Any]) -> Endpoint:
+    declared = _api_type(config.get("api_type"))
+    url = _split(_base_url(config, declared), declared)
+    api_type = _recognised(url, declared)
+    provider = PROVIDERS[api_type]
+    # A compatible server that is reached as "openai" takes that key too, as it does in AutoGen.
+    variables = (*provider.key_variables, *PROVIDERS[declared].key_variables)
+    key = _secret(config.get("api_key"), "api_key") or _from_environment(*variables)
+    own = _pairs(config, "default_headers") | _pairs(config, "extra_headers")
+    own = {name.lower(): _header_value(value, f"The header {name!r}") for name, value in own.items()}
+    credentials = _credentials(config, api_type, key, url)
+    headers = _standard_headers(config, api_type) | credentials | own
+    if _needs_key(config, url) and _KEY_HEADERS.isdisjoint(headers):
+        raise ConfigError(
+            f"The model {config['model']!r} needs a key: set `api_key` in its config, "
+            f"or {variables[0]} in the environment."
+        )
+    query = dict(parse_qsl(url.query)) | _pairs(config, "default_query") | _pairs(config, "extra_query")
+    base, deployment = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{_root(url, api_type)}", None
+    if api_type == "azure":
+        base, deployment = _azure(base, config, query)
+    private = (credentials | own).values()
+    secrets = {*(value.rpartition(" ")[2] for value in private), url.password or "", key or ""}
+    secrets |= {value for name, value in query.items() if name != "api-version"}
+    longest_first = tuple(sorted((secret for secret in secrets if len(secret) > 3), key=len, reverse=True))
+    host = url.hostname or ""
+    return Endpoint(
+        api_type, provider, host, base, tuple(query.items()), tuple(headers.items()), longest_first, deployment
+    )
+
+
+def _api_type(given: Any) -> str:
+    name = str(given or "openai").lower().removesuffix("_v2")
+    name = ALIASES.get(name, name)
+    if name not in PROVIDERS:
+        raise ConfigError(
+            f"The api_type {given!r} is not supported. Choose from: {', '.join(PROVIDERS)}. "
+            "Any other provider can be reached by an OpenAI-compatible `base_url`, or by a `model_client_cls`."
+        )
+    return name
+
+
+def _base_url(config: Mapping[str, Any], api_type: str) -> str:
+    provider = PROVIDERS[api_type]
+    given = config.get("base_url") or config.get("azure_endpoint") or config.get("client_host")
+    if not given and config.get("api_base"):
+        raise ConfigError("`api_base` is not read. Name it `base_url`.")
+    url = given or (provider.url_variable and os.environ.get(provider.url_variable)) or provider.url
+    if not url:
+        raise ConfigError(f"The api_type {api_type!r} needs a `base_url`, or {provider.url_variable} to be set.")
+    return str(url).strip()
+
+
+@lru_cache(maxsize=256)
+def _split(text: str, api_type: str) -> SplitResult:
+    if api_type == "ollama" and "://" not in text:  # as OLLAMA_HOST is written
+        text = f"http://{text}" if ":" in text else f"http://{text}:{_OLLAMA_PORT}"
+    try:
+        url = urlsplit(text)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not any(map(str.isspace, text)):
+            return url
+    except ValueError:
+        pass
+    # The text is left out, because it may hold a password.
+    raise ConfigError("`base_url` must look like https://HOST/PATH or http://HOST:PORT/PATH.")
+
+
+def _recognised(url: SplitResult, declared: str) -> str:
+    """The row of the table for a server that is reached through OpenAI's protocol."""
+    if declared == "google" and url.path.rstrip("/").endswith("/openai"):
+        return "google_openai"
+    if declared != "openai":
+        return declared
+    if url.port == _OLLAMA_PORT:
+        return "ollama"
+    vendor = _VENDOR_HOSTS.get(url.hostname, declared)
+    return declared if vendor == "anthropic" else vendor
+
+
+def _root(url: SplitResult, api_type: str) -> str:
+    """Each vendor's SDK expects a base URL with or without the version. Either will do here."""
+    path = url.path.rstrip("/")
+    if api_type == "anthropic":
+        return path.removesuffix("/v1") + "/v1"
+    if api_type == "google":
+        return path if path.rpartition("/")[2].startswith("v1") else path + "/v1beta"
+    if api_type == "groq":
+        return path or "/openai/v1"
+    return path or "/v1" if api_type in ("ollama", "mistral", "cerebras", "vllm", "llama.cpp") else path
+
+
+def _azure(base: str, config: Mapping[str, Any], query: dict[str, str]) -> tuple[str, str | None]:
+    version = query.get("api-version") or config.get("api_version") or os.environ.get("OPENAI_API_VERSION")
+    root, _, deployment = base.partition("/openai/deployments/")
+    if base.endswith("/openai/v1") or version in (None, "", "v1", "preview"):
+        return root.removesuffix("/openai/v1").removesuffix("/openai") + "/openai/v1", None
+    query["api-version"] = str(version)
+    name = deployment.partition("/")[0] or config.get("azure_deployment") or config["model"]
+    return root.removesuffix("/openai") + "/openai", str(name)
+
+
+def _needs_key(config: Mapping[str, Any], url: SplitResult) -> bool:
+    if config.get("http_client") is not None or config.get("azure_ad_token_provider"):
+        return False
+    return url.hostname in _VENDOR_HOSTS or (url.hostname or "").endswith(_AZURE_HOSTS)
+
+
+def _credentials(config: Mapping[str, Any], api_type: str, key: str | None, url: SplitResult) -> dict[str, str]:
+    if url.username:
+        from base64 import b64encode
+
+        login = f"{unquote(url.username)}:{unquote(url.password or '')}"
+        basic = {"authorization": f"Basic {b64encode(login.encode()).decode()}"}
+        return _credentials(config, api_type, key, url._replace(netloc="")) | basic
+    if api_type == "azure":
+        if config.get("azure_ad_token_provider"):
+            return {}
+        token = _secret(config.get("azure_ad_token"), "azure_ad_token")
+        token = token or (key if config.get("api_type") == "azure_ad" else None)
+        token = token or (None if key else _from_environment("AZURE_OPENAI_AD_TOKEN"))
+    else:
+        token = _from_environment("ANTHROPIC_AUTH_TOKEN") if api_type == "anthropic" and not key else None
+    header = {"azure": "api-key", "anthropic": "x-api-key", "google": "x-goog-api-key"}.get(api_type)
+    if key and header and not token:
+        return {header: key}
+    return {"authorization": f"Bearer {token or key}"} if token or key else {}
+
+
+def _standard_headers(config: Mapping[str, Any], api_type: str) -> dict[str, str]:
+    headers = {"content-type": "application/json", "accept": "application/json", "user-agent": "agentflow"}
+    if api_type == "anthropic":
+        headers["anthropic-version"] = ANTHROPIC_VERSION
+    if api_type in ("openai", "responses"):
+        for name, variable in (("organization", "OPENAI_ORG_ID"), ("project", "OPENAI_PROJECT_ID")):
+            if value := _secret(config.get(name), name) or _from_environment(variable):
+                headers[f"openai-{name}"] = value
+    return headers
+
+
+def _pairs(config: Mapping[str, Any], name: str) -> dict[str, str]:
+    given = config.get(name)
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"`{name}` must be a dict, not {type(given).__name__}.")
+    return {str(key): str(value) for key, value in given.items() if value is not None}
+
+
+def _from_environment(*names: str) -> str | None:
+    for name in names:
+        if value := os.environ.get(name, "").strip():
+            return _header_value(value, name)
+    return None
+
+
+def _secret(value: Any, name: str) -> str | None:
+    if hasattr(value, "get_secret_value"):
+        value = value.get_secret_value()
+    if value is not None and not isinstance(value, str):
+        raise ConfigError(f"`{name}` must be a str, not {type(value).__name__}.")
+    return _header_value(value, f"`{name}`") if value else None
+
+
+def _header_value(value: str, what: str) -> str:
+    value = value.strip()
+    if not (value.isascii() and value.isprintable()):
+        raise ConfigError(f"{what} holds a line break or another character that an HTTP header cannot carry.")
+    return value

@@ -1,0 +1,186 @@
+"""One HTTP request and its response, within the limits on time and size."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from functools import cache, lru_cache
+from typing import Any, cast
+
+import anyio
+import httpx
+
+from ..._values.errors import ConfigError, ModelError, ModelTimeout
+from .. import bridge
+from .apis import Answer, Api
+from .failures import Failure, from_status, redacted
+from .reading import StreamReader, read_body
+from .targets import Target
+from .transport import open_response
+
+MAX_ERROR_BYTES = 2**16
+LINGER_SECONDS = 1.0
+"""How long to wait for the body to close after a stream's last event. A connection is reused only if it does."""
+STALE_SECONDS = 1.0
+"""A connection that drops sooner than this was closed before the request reached it."""
+
+OnToken = Callable[[str], Awaitable[None]]
+
+_REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "mistral-correlation-id", "cf-ray")
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
+_DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
+
+
+class Exchange:
+    def __init__(self, target: Target, api: Api, on_token: OnToken | None) -> None:
+        self._target, self._api, self._on_token = target, api, on_token
+        self._now = asyncio.get_running_loop().time
+        self._began = self._now()
+        self._deadline = self._began + target.timeout
+        self._scope = anyio.CancelScope(deadline=self._deadline)
+        self._response: httpx.Response | None = None
+        self._reader: StreamReader | None = None
+        self._token: str | None = None
+
+    async def run(self, url: str, content: bytes) -> Answer:
+        """Raises a `Failure`. So does nothing else that `on_token` or the user's client raises."""
+        try:
+            answer = await self._within_deadline(url, content)
+        except httpx.RequestError as error:
+            raise self._labelled(self._failure_of(error)) from None
+        except Failure as failure:
+            raise self._labelled(failure) from None
+        if answer.failure is not None:
+            self._labelled(answer.failure)
+        return answer
+
+    async def _within_deadline(self, url: str, content: bytes) -> Answer:
+        try:
+            with self._scope:
+                request = await self._request(url, content)
+                self._response = await open_response(request, client=self._target.config.get("http_client"))
+                return await self._read(self._response)
+        finally:
+            if self._response is not None and not self._response.is_closed:
+                with anyio.move_on_after(LINGER_SECONDS, shield=True), suppress(httpx.RequestError):
+                    await self._response.aclose()
+        if self._reader is not None and self._reader.ended:
+            return self._reader.answer()
+        if self._scope.deadline < self._deadline:
+            raise Failure(f"its stream was silent for {self._target.idle_timeout:g} s (`idle_timeout`).", ModelTimeout)
+        raise Failure(f"it gave no whole reply within {self._target.timeout:g} s (`timeout`).", ModelTimeout)
+
+    async def _request(self, url: str, content: bytes) -> httpx.Request:
+        target = self._target
+        address, headers = _parsed(url, target.endpoint.headers)
+        request = httpx.Request("POST", address, headers=headers, content=content)
+        request.extensions["timeout"] = {"connect": target.connect_timeout}
+        if provider := target.config.get("azure_ad_token_provider"):
+            provider = await bridge.in_thread(_default_azure_tokens) if provider == "DEFAULT" else provider
+            self._token = str(await bridge.call(provider))
+            request.headers["authorization"] = f"Bearer {self._token}"
+        return request
+
+    async def _read(self, response: httpx.Response) -> Answer:
+        async with aclosing(cast(AsyncGenerator[bytes], response.aiter_bytes())) as chunks:
+            if response.status_code >= 300:
+                raise from_status(response.status_code, response.headers, await _start_of(chunks))
+            if self._on_token is not None and "event-stream" in response.headers.get("content-type", ""):
+                return await self._read_stream(chunks, self._on_token)
+            pieces, size = [], 0
+            async for chunk in chunks:
+                pieces.append(chunk)
+                self._check_size(size := size + len(chunk))
+        answer = read_body(self._api, b"".join(pieces))
+        if self._on_token is not None and answer.message["content"] and answer.failure is None:
+            await self._on_token(answer.message["content"])
+        return answer
+
+    async def _read_stream(self, chunks: AsyncGenerator[bytes], on_token: OnToken) -> Answer:
+        self._reader = reader = StreamReader(self._api)
+        size = 0
+        self._allow_silence()
+        try:
+            async for chunk in chunks:
+                if reader.ended:
+                    continue
+                self._check_size(size := size + len(chunk))
+                self._allow_silence()
+                for text in reader.feed(chunk):
+                    await on_token(text)
+                if reader.ended:
+                    self._scope.deadline = self._now() + LINGER_SECONDS
+        except httpx.RequestError:
+            if not reader.ended:
+                raise
+        for text in reader.end():
+            await on_token(text)
+        return reader.answer()
+
+    def _allow_silence(self) -> None:
+        idle, scope = self._target.idle_timeout, self._scope
+        wanted = self._now() + idle
+        # Moving a timer for every chunk would cost more than parsing it.
+        if not wanted <= scope.deadline <= wanted + idle / 10:
+            wanted = min(self._deadline, wanted + idle / 10)
+            if wanted != scope.deadline:
+                scope.deadline = wanted
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._target.max_response_bytes):
+            raise Failure(f"its answer is longer than {limit:,} bytes (`max_response_bytes`).", ModelError, retry=False)
+
+    def _failure_of(self, error: httpx.RequestError) -> Failure:
+        text = f"{type(error).__name__}: {error}".removesuffix(": ")
+        if isinstance(error, httpx.LocalProtocolError | httpx.UnsupportedProtocol):
+            return Failure(text, ModelError, retry=False, billed=False)
+        was_sent = not isinstance(error, _NEVER_SENT)
+        if isinstance(error, httpx.TimeoutException):
+            return Failure(f"it timed out ({text}).", ModelTimeout, billed=was_sent)
+        if not was_sent:
+            return Failure(f"it cannot be reached ({text}).", billed=False)
+        failure = Failure(f"the connection broke before the end of the reply ({text}).")
+        if self._response is None and isinstance(error, _DROPPED):
+            failure.connection_was_closed = True
+            failure.possibly_billed = self._now() - self._began > STALE_SECONDS
+        return failure
+
+    def _labelled(self, failure: Failure) -> Failure:
+        if self._token:
+            failure.text = redacted(failure.text, (self._token,))
+        if (response := self._response) is not None:
+            failure.status = response.status_code
+            failure.request_id = next(filter(None, map(response.headers.get, _REQUEST_IDS)), None)
+        return failure
+
+
+async def _start_of(chunks: AsyncGenerator[bytes]) -> bytes:
+    """As much of an error's body as is worth reading. Its status stands even if the rest never comes."""
+    body = b""
+    with suppress(httpx.RequestError):
+        async for chunk in chunks:
+            body += chunk
+            if len(body) > MAX_ERROR_BYTES:
+                break
+    return body[:MAX_ERROR_BYTES]
+
+
+@lru_cache(maxsize=256)
+def _parsed(url: str, headers: tuple[tuple[str, str], ...]) -> tuple[httpx.URL, httpx.Headers]:
+    try:
+        return httpx.URL(url), httpx.Headers(headers)
+    except (httpx.InvalidURL, UnicodeError):
+        raise ConfigError("The config's `base_url`, or the name of one of its headers, is not valid.") from None
+
+
+@cache
+def _default_azure_tokens() -> Any:
+    from importlib import import_module
+
+    try:
+        identity = import_module("azure.identity")
+    except ImportError as error:
+        raise ConfigError('`azure_ad_token_provider="DEFAULT"` needs the package azure-identity.') from error
+    scope = "https://cognitiveservices.azure.com/.default"
+    return identity.get_bearer_token_provider(identity.DefaultAzureCredential(), scope)

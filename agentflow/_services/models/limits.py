@@ -1,0 +1,247 @@
+"""Gates that all the calls of this process pass, on whichever thread or loop they run."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import random
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import TypeVar, cast
+
+import anyio
+
+from ..._values.errors import ModelTimeout
+from .failures import Failure
+from .targets import Limits, Target
+
+LONGEST_WAIT = 120.0
+"""A server that asks for more than this is not tried again."""
+CATCH_UP_SECONDS = 0.1
+"""Calls that a late timer held back may go together."""
+TOKEN_BURST_SECONDS = 10.0
+FIRST_RATE = 10.0
+LOWEST_RATE = 0.1
+EXTRA_ROUNDS = 3
+"""Waiting calls give up after `max_retries` and this many pauses in a row end in another 429."""
+
+G = TypeVar("G", bound="_Gate")
+
+
+def backoff(failures: int) -> float:
+    return min(8.0, 0.5 * 2.0 ** min(failures, 4)) * random.uniform(0.75, 1)
+
+
+@dataclass(slots=True)
+class _Line:
+    """The calls that wait on one loop. Only the first watches the gate."""
+
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    length: int = 0
+
+
+class _Gate:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lines: dict[asyncio.AbstractEventLoop, _Line] = {}
+        self._in_flight = 0
+        self._last_exit = monotonic()
+
+    @property
+    def is_forgettable(self) -> bool:
+        return not self._in_flight and not self._lines and monotonic() - self._last_exit > 2 * LONGEST_WAIT
+
+    async def _queue(self, admit: Callable[[float], float]) -> None:
+        """`admit` lets the call in and returns 0, or returns the seconds until it is worth asking again."""
+        loop = asyncio.get_running_loop()
+        with self._lock:
+            if not self._lines and admit(monotonic()) <= 0:
+                return
+            line = self._lines.setdefault(loop, _Line())
+            line.length += 1
+        try:
+            async with line.turn:
+                while True:
+                    with self._lock:
+                        line.changed.clear()
+                        if (wait := admit(monotonic())) <= 0:
+                            return
+                    with anyio.move_on_after(wait):
+                        await line.changed.wait()
+        finally:
+            with self._lock:
+                line.length -= 1
+                if not line.length:
+                    del self._lines[loop]
+
+    def _exit(self) -> None:
+        self._in_flight -= 1
+        self._last_exit = monotonic()
+        for loop, line in self._lines.items():
+            with suppress(RuntimeError):  # that loop has closed
+                loop.call_soon_threadsafe(line.changed.set)
+
+
+class Allowance(_Gate):
+    """The limits that a config states. Requests are spaced evenly, since providers also count by the second."""
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__()
+        self._places = limits.in_flight or math.inf
+        self._per_request = 60 / (limits.requests_per_minute or math.inf)
+        self._per_token = 60 / (limits.tokens_per_minute or math.inf)
+        self._requests_paid_at = self._tokens_paid_at = -math.inf
+        self._last_entry = monotonic()
+
+    async def enter(self, tokens: int, timeout: float) -> None:
+        def admit(now: float) -> float:
+            if self._in_flight >= self._places:
+                return self._patience(now, timeout)
+            wait = max(self._requests_paid_at, self._tokens_paid_at) - now
+            if wait <= 0:
+                self._in_flight += 1
+                self._last_entry = now
+                self._requests_paid_at = max(self._requests_paid_at, now - CATCH_UP_SECONDS) + self._per_request
+                self._tokens_paid_at = max(self._tokens_paid_at, now - TOKEN_BURST_SECONDS) + tokens * self._per_token
+            return wait
+
+        await self._queue(admit)
+
+    def _patience(self, now: float, timeout: float) -> float:
+        left = max(self._last_entry, self._last_exit) + timeout + 2 * LONGEST_WAIT - now
+        if left <= 0:
+            text = "no place under `max_in_flight` came free. A sync call in an async callback may be blocking them."
+            raise Failure(text, ModelTimeout, retry=False, billed=False)
+        return left
+
+    def leave(self, tokens_beyond_estimate: int) -> None:
+        with self._lock:
+            self._tokens_paid_at += tokens_beyond_estimate * self._per_token
+            self._exit()
+
+
+class Pace(_Gate):
+    """The rate that a server's 429s reveal. Until the first of them, every call passes at once.
+
+    Between two refusals the server's bucket goes from empty to empty, so what it accepted meanwhile is its rate.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.served = 0
+        self._rate = math.inf
+        self._growth = 0.0
+        self._next = 0.0
+        self._round = 0
+        self._round_began = monotonic()
+        self._accepted = 0
+        self._served_before_round = 0
+        self._fruitless_rounds = 0
+        self._first_round = 0
+        self._refusal: Failure | None = None
+
+    async def enter(self, max_retries: int) -> int:
+        """Returns the round in which the call starts."""
+        arrived = self._round
+
+        def admit(now: float) -> float:
+            if self._refusal and min(self._fruitless_rounds, self._round - arrived) > max_retries + EXTRA_ROUNDS:
+                raise self._given_up(self._refusal)
+            if now < self._next:
+                return self._next - now
+            if self._rate < math.inf:
+                self._next = max(self._next, now - CATCH_UP_SECONDS / 5) + 1 / self._rate
+            elif now - self._round_began > 1:
+                self._round_began, self._accepted = now, 0
+            self._in_flight += 1
+            self._accepted += 1
+            return 0
+
+        await self._queue(admit)
+        return self._round
+
+    def leave(self, *, served: bool) -> None:
+        with self._lock:
+            self._exit()
+            if served:
+                self.served += 1
+                self._rate += self._growth
+                self._fruitless_rounds = 0
+                if self._refusal and not self._in_flight and not self._lines:
+                    self._open()
+
+    def refused(self, started_in: int, failure: Failure) -> None:
+        """In place of `leave`, after a 429."""
+        with self._lock:
+            now = monotonic()
+            if started_in == self._round:
+                self._begin_round(now)
+            elif started_in == self._first_round == self._round - 1:
+                self._rate = max(FIRST_RATE, self._rate - 1)  # one more of the opening burst was not accepted
+            pause = backoff(self._fruitless_rounds) if failure.delay is None else failure.delay
+            self._next, self._refusal = max(self._next, now + pause), failure
+            self._exit()
+
+    def _begin_round(self, now: float) -> None:
+        accepted = self._accepted - 1
+        if self._rate == math.inf:
+            # One refusal may be chance, so the rate grows fast until there is another.
+            self._rate, self._growth, self._first_round = max(FIRST_RATE, accepted), 1.0, self._round
+        elif accepted > 0 or self.served > self._served_before_round:
+            measured = accepted / max(now - self._round_began, 1e-3)
+            self._rate = max(LOWEST_RATE, self._rate / 4, min(measured * 0.97, self._rate * 0.95))
+            self._growth = 0.03
+        else:
+            self._fruitless_rounds += 1
+        self._round += 1
+        self._round_began, self._accepted, self._served_before_round = now, 0, self.served
+
+    def _open(self) -> None:
+        """With nobody left to slow, the rate is forgotten. A pause that the server asked for still holds."""
+        self._next -= 1 / self._rate
+        self._rate, self._refusal = math.inf, None
+
+    @staticmethod
+    def _given_up(refusal: Failure) -> Failure:
+        failure = Failure(f"it keeps refusing every call: {refusal.text}", retry=False, billed=False)
+        failure.status = refusal.status
+        return failure
+
+
+_gates: dict[Hashable, _Gate] = {}
+_gates_lock = threading.Lock()
+
+
+def pace_of(target: Target) -> Pace:
+    """Providers limit each model apart, so a fallback is not slowed by the model that it stands in for."""
+    return _gate((target.account, target.model), Pace)
+
+
+def allowance_of(target: Target) -> Allowance | None:
+    limits = target.limits
+    return None if limits is None else _gate((target.account, limits), lambda: Allowance(limits))
+
+
+def _gate(key: Hashable, create: Callable[[], G]) -> G:
+    if (gate := _gates.get(key)) is None:
+        with _gates_lock:
+            if len(_gates) % 256 == 255:
+                for unused in [name for name, old in _gates.items() if old.is_forgettable]:
+                    del _gates[unused]
+            gate = _gates.setdefault(key, create())
+    return cast(G, gate)
+
+
+def _after_fork() -> None:
+    global _gates_lock
+    _gates_lock = threading.Lock()
+    _gates.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,100 @@
+"""A response's bytes as an `Answer`, or else a `Failure`: never half a reply."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from pydantic_core import from_json
+
+from .apis import Answer, Api
+from .failures import Failure, from_payload, prose_of
+from .sse import EventParser
+
+_MISSHAPEN = (KeyError, IndexError, TypeError, AttributeError, ValueError, RecursionError)
+_START_OF_BODY = 2**16
+
+
+def read_body(api: Api, data: bytes) -> Answer:
+    if data.lstrip().startswith((b"data:", b"event:", b":")):  # a stream under another content type
+        reader = StreamReader(api)
+        reader.feed(data)
+        return reader.answer()
+    try:
+        return _checked(api.answer(_payload(data)))
+    except _MISSHAPEN:
+        raise _unreadable(data) from None
+
+
+class StreamReader:
+    def __init__(self, api: Api) -> None:
+        self._api, self._collector, self._parser = api, api.collector(), EventParser()
+        self._saw_done = False
+
+    @property
+    def ended(self) -> bool:
+        return self._saw_done or self._collector.ended
+
+    def feed(self, chunk: bytes) -> list[str]:
+        """The new pieces of the reply's text."""
+        return self._add(self._parser.feed(chunk))
+
+    def end(self) -> list[str]:
+        return self._add(self._parser.end())
+
+    def answer(self) -> Answer:
+        self.end()
+        stray = b"\n".join(self._parser.stray)
+        try:
+            if (body := self._collector.whole(saw_done=self._saw_done)) is not None:
+                return _checked(self._api.answer(body))
+        except _MISSHAPEN:
+            raise Failure("its stream is not in the API's format.") from None
+        if stray:
+            return read_body(self._api, b"\n".join(self._parser.stray).lstrip(b": \t\v\f"))
+        raise Failure("its stream was cut off before the end of the reply.")
+
+    def _add(self, events: list[bytes]) -> list[str]:
+        texts = []
+        collector = self._collector
+        for data in events:
+            if self._saw_done or collector.ended or not data:
+                continue
+            if data.startswith(b"[DONE]"):
+                self._saw_done = True
+                continue
+            try:
+                if text := collector.add(_payload(data)):
+                    texts.append(text)
+            except _MISSHAPEN:
+                raise _unreadable(data) from None
+        return texts
+
+
+def _payload(data: bytes) -> Any:
+    try:
+        payload = from_json(data)
+    except ValueError:  # it refuses half of a surrogate pair, which a stream may split between two events
+        payload = json.loads(data)
+    if type(payload) is list:
+        payload = payload[0]
+    if payload.get("error"):
+        raise from_payload(payload["error"])
+    if payload.get("object") == "error":
+        raise from_payload(payload)
+    return payload
+
+
+def _checked(answer: Answer) -> Answer:
+    text = answer.message["content"]
+    if text and not text.isascii():
+        # Join split surrogate pairs and replace lone halves, which no file or terminal could take.
+        answer.message["content"] = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    answer.finish_reason = str(answer.finish_reason)
+    answer.model = answer.model if isinstance(answer.model, str) else None
+    answer.response_id = answer.response_id if isinstance(answer.response_id, str) else None
+    return answer
+
+
+def _unreadable(data: bytes) -> Failure:
+    return Failure(f"its answer is cut off, or is not in the API's format: {prose_of(data[:_START_OF_BODY])}")
