@@ -1,0 +1,27 @@
+"""Durable runs, in SQLite or PostgreSQL.
+
+`store`, `log` and `control` are the three doors: for users, for the engine, and for services. Behind them, the
+logic is plain functions over a `Transaction`, which the `writer` and the `reader` run on their own threads.
+"""
+
+from . import control
+from .claims import CancelRequested
+from .log import claim_chat, claim_run
+from .store import Store, open_store
+from .views import CallInDoubt, LedgerLine, OpenQuestion, PossiblyBilled, RunSummary, StoredChat, StoredRun
+
+__all__ = [
+    "CallInDoubt",
+    "CancelRequested",
+    "LedgerLine",
+    "OpenQuestion",
+    "PossiblyBilled",
+    "RunSummary",
+    "Store",
+    "StoredChat",
+    "StoredRun",
+    "claim_chat",
+    "claim_run",
+    "control",
+    "open_store",
+]

@@ -1,0 +1,152 @@
+"""A chat's effects and its result. A result points at the text that its events and its session already hold."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Container, Iterable
+from typing import Any, cast
+
+from ..._values.errors import AgentflowError, ConfigError, RunBusy, RunNotFound
+from ..._values.events import MessageSent
+from ..._values.messages import Message, copied
+from ..._values.records import ChatRecord, Effect, Histories, RecordedChat
+from ..._values.results import ChatId, ChatResult
+from . import owners, sessions
+from .claims import WHOLE_RUN
+from .codec import chat_key, dumps, event_from, is_name, loads
+from .runs import Run
+from .transaction import Row, Transaction
+
+SHORTEST_SHARED_TEXT = 24
+"""A shorter one takes less room than a pointer to it."""
+
+_AS_THEY_ARE = ("summary", "cost", "human_input", "truncated", "output")
+
+
+def effect_data(effect: Effect) -> str:
+    return dumps(
+        (
+            effect.lane,
+            effect.position,
+            effect.kind,
+            effect.name,
+            effect.fields,
+            effect.arguments,
+            effect.value,
+            effect.inner,
+        )
+    )
+
+
+def effect_from(chat_id: ChatId, key: str, state: Any, data: str) -> Effect:
+    lane, position, kind, name, fields, arguments, value, inner = loads(data)
+    return Effect(chat_id, key, lane, position, kind, name, fields, state, arguments, value, inner)
+
+
+def shareable_text(message: Any) -> str | None:
+    content = message.get("content") if isinstance(message, dict) else None
+    return content if isinstance(content, str) and len(content) >= SHORTEST_SHARED_TEXT else None
+
+
+def _digest(text: str) -> str:
+    # Of the text as it reads back: JSON joins two halves of a surrogate pair, and so does UTF-16.
+    return hashlib.blake2b(text.encode("utf-16-le", "surrogatepass"), digest_size=10).hexdigest()
+
+
+def result_data(record: ChatRecord, said: Container[str], session: Histories) -> str:
+    result = record.result
+    data = {name: getattr(result, name) for name in _AS_THEY_ARE}
+    data["history"] = _packed(result.chat_history, said, session)
+    if result.error is not None:
+        data["error"] = str(result.error) or type(result.error).__name__
+    if record.histories is not None:
+        data["histories"] = [(pair, _packed(messages, said, session)) for pair, messages in record.histories.items()]
+    return dumps(data)
+
+
+def _packed(history: list[Message], said: Container[str], session: Histories) -> dict[str, Any]:
+    packed: dict[str, Any] = {}
+    if session:
+        kept, pair = max((_shared_start(messages, history), pair) for pair, messages in session.items())
+        if kept:
+            packed["session"], history = (pair, kept), history[kept:]
+    texts = [text if (text := shareable_text(message)) and text in said else None for message in history]
+    packed["messages"] = [
+        {**m, "content": _digest(text)} if text else m for m, text in zip(history, texts, strict=True)
+    ]
+    packed["shared"] = [index for index, text in enumerate(texts) if text]
+    return packed
+
+
+def _shared_start(messages: list[Message], history: list[Message]) -> int:
+    try:
+        return sessions.shared_start(messages, history)
+    except Exception:  # an object that cannot be compared, such as an array
+        return 0
+
+
+def result_from(run: Run, row: Row, said: Iterable[MessageSent], session: Histories) -> ChatRecord:
+    chat, status, stop_reason, text = row
+    data = loads(text)
+    texts = {_digest(content): content for event in said if (content := shareable_text(event.message))}
+    result = ChatResult(
+        loads(chat),
+        _unpacked(data["history"], texts, session),
+        status=status,
+        error=AgentflowError(data["error"]) if "error" in data else None,
+        stop_reason=stop_reason,
+        run_id=run.run_id,
+        **{name: data[name] for name in _AS_THEY_ARE},
+    )
+    if "histories" not in data:
+        return ChatRecord(result)
+    return ChatRecord(result, {(a, b): _unpacked(packed, texts, session) for (a, b), packed in data["histories"]})
+
+
+def _unpacked(packed: dict[str, Any], texts: dict[str, str], session: Histories) -> list[Message]:
+    messages: list[Message] = packed["messages"]
+    for index in packed["shared"]:
+        messages[index]["content"] = texts[messages[index]["content"]]
+    if "session" in packed:
+        (holder, peer), kept = packed["session"]
+        return copied(session[holder, peer][:kept]) + messages
+    return messages
+
+
+def recorded(tx: Transaction, run: Run, chat_id: ChatId) -> RecordedChat:
+    where = (run.number, chat_key(chat_id))
+    effects = tx.rows("SELECT key, state, data FROM effects WHERE run = ? AND chat = ? ORDER BY key", *where)
+    sql = "SELECT seq, chat, type, data FROM events WHERE run = ? AND chat = ? AND type = 'message'"
+    # Sorted here, or SQLite would prefer to walk the whole run in order.
+    messages = [cast(MessageSent, event_from(run.run_id, *row)) for row in sorted(tx.rows(sql, *where))]
+    chat = RecordedChat(effects=[effect_from(chat_id, *row) for row in effects], messages=messages)
+    if row := tx.row("SELECT chat, status, stop_reason, data FROM results WHERE run = ? AND chat = ?", *where):
+        record = result_from(run, row, messages, sessions.pinned(tx, run))
+        chat.result, chat.histories = record.result, record.histories
+    return chat
+
+
+def at_work(tx: Transaction, run: Run) -> set[str]:
+    """The chats that have a living owner; `WHOLE_RUN` stands for all."""
+    living = owners.living(tx)
+    return {
+        chat for chat, owner in tx.rows("SELECT chat, owner FROM claims WHERE run = ?", run.number) if owner in living
+    }
+
+
+def resolve(tx: Transaction, run: Run, call_id: str, result: Any, retry: bool) -> None:
+    sql = "SELECT chat, data FROM effects WHERE run = ? AND key = ? AND state = 'started'"
+    row = tx.row(sql, run.number, call_id) if is_name(call_id) else None
+    if row is None:
+        raise RunNotFound(f"Run {run.run_id!r} has no call {call_id!r:.80} in doubt.")
+    chat, data = row
+    if not at_work(tx, run).isdisjoint((chat, WHOLE_RUN)):
+        raise RunBusy(f"Run {run.run_id!r} is running, so its call {call_id!r} may still end by itself.")
+    effect = effect_from(loads(chat), call_id, "started", data)
+    if not retry:
+        if effect.kind == "tool" and not isinstance(result, str):
+            raise ConfigError(f"A tool's `result` is the text that the model reads, not a {type(result).__name__}.")
+        where = (effect.chat_id, call_id, effect.lane, effect.position)
+        data = effect_data(Effect(*where, effect.kind, effect.name, effect.fields, "done", effect.arguments, result))
+    sql = "UPDATE effects SET state = ?, data = ? WHERE run = ? AND chat = ? AND key = ?"
+    tx.execute(sql, "retry" if retry else "done", data, run.number, chat, call_id)

@@ -1,0 +1,111 @@
+"""Turning any value into text that both databases accept, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+
+from ..._values.events import BaseEvent, Event
+from ..._values.results import ChatId
+
+DEEPEST = 100
+_IN_COLUMNS = ("type", "seq", "run_id", "chat_id")
+
+
+def _stand_in(value: Any) -> Any:
+    """What is stored for an object that JSON lacks. Never its repr, which could hold a key."""
+    if isinstance(value, BaseModel):
+        try:
+            return value.model_dump(mode="json")
+        except Exception:
+            return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    if type(value).__module__.partition(".")[0] in ("datetime", "decimal", "fractions", "pathlib", "uuid"):
+        return value.isoformat() if hasattr(value, "isoformat") else str(value)
+    return _mark(value)
+
+
+def _mark(value: object) -> str:
+    return f"<{type(value).__name__}>"
+
+
+_readable = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_stand_in).encode
+_escaped = json.JSONEncoder(separators=(",", ":")).encode
+loads = json.loads
+
+
+def dumps(value: Any) -> str:
+    """JSON for any value at all."""
+    try:
+        text = _readable(value)
+    except Exception:
+        text = _readable(_tamed(value, ()))
+    return text if text.isascii() else plain(text)
+
+
+def _tamed(value: Any, parents: tuple[int, ...]) -> Any:
+    """A copy without cycles, great depth, odd keys or objects that fail."""
+    if id(value) in parents or len(parents) > DEEPEST:
+        return _mark(value)
+    inside = (*parents, id(value))
+    try:
+        if value is None or isinstance(value, str | int | float):
+            _escaped(value)
+            return value
+        if isinstance(value, dict):
+            return {key if isinstance(key, str) else str(key): _tamed(item, inside) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [_tamed(item, inside) for item in value]
+        return _tamed(_stand_in(value), inside)
+    except Exception:
+        return _mark(value)
+
+
+def plain(text: str) -> str:
+    """Text with NUL and lone surrogates spelled out, in the way that JSON reads back."""
+    if not text.isascii():
+        text = text.encode(errors="backslashreplace").decode()
+    return text.replace("\0", "\\u0000")
+
+
+def is_name(value: object) -> bool:
+    """It can be a key as it is. Spelling one out could make it another's."""
+    return isinstance(value, str) and value != "" and plain(value) == value
+
+
+def chat_key(chat_id: ChatId | None) -> str:
+    """JSON, so that 1 and "1" stay two chats."""
+    return str(chat_id) if type(chat_id) is int else dumps(chat_id)
+
+
+def event_data(event: BaseEvent) -> str:
+    data = event.__dict__.copy()
+    for name in _IN_COLUMNS:
+        del data[name]
+    if "question" in data:
+        data["question"] = data["question"].__dict__
+    return dumps(data)
+
+
+def event_from(run_id: str, seq: int, chat: str, kind: str, data: str) -> Event:
+    return _events().validate_python(
+        {**loads(data), "type": kind, "seq": seq, "run_id": run_id, "chat_id": loads(chat)}
+    )
+
+
+@cache
+def _events() -> TypeAdapter[Event]:
+    return TypeAdapter(Event)

@@ -1,0 +1,229 @@
+"""Starting, following, answering and cancelling runs from any process, without owning them.
+
+Keep the store open around these calls. Each raises `RunNotFound` for a run that its scope does not have.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import anyio
+
+from ..._values.errors import ConfigError, RunBusy
+from ..._values.events import Event, Question, RunResumed, RunStarted
+from ..._values.records import RecordedChat, RunSpec
+from ..._values.results import ChatId, ChatStatus, RunStatus
+from . import chats, claims, reports, runs
+from . import questions as asked
+from .codec import loads
+from .database import using
+from .reports import AnyScope, Filter
+from .runs import LOCAL
+from .store import Store, check_count
+from .transaction import Transaction, marks
+from .views import OpenQuestion, RunSummary
+
+
+class QueueFull(RunBusy):
+    """As many runs are queued as the caller allows."""
+
+
+class State(NamedTuple):
+    status: RunStatus
+    """A queued run is `running`, and so is a waiting one that has its answer."""
+    last_seq: int
+    error: str | None
+    flow: str | None
+    engine: str
+    is_queued: bool
+    is_cancelling: bool
+
+
+async def create(store: Store, spec: RunSpec, *, engine: str = LOCAL, most_queued: int | None = None) -> RunSpec | None:
+    """Queue a run without claiming it. If its id is taken, nothing changes and that run's spec is returned."""
+
+    def create(tx: Transaction) -> RunSpec | None:
+        if run := runs.find(tx, spec.run_id, spec.scope):
+            return runs.spec_of(tx, run)
+        if most_queued is not None and tx.value("SELECT count(*) FROM runs WHERE state = 'queued'") >= most_queued:
+            raise QueueFull(f"{most_queued} runs are already queued. Try again later.")
+        runs.create(tx, spec, "queued", engine)
+        return None
+
+    return await store._write(create, create=True)
+
+
+async def state(store: Store, run_id: str, scope: str | None) -> State:
+    def state(tx: Transaction) -> State:
+        run = runs.get(tx, run_id, scope)
+        status, last_seq = runs.status_of(tx, run), runs.last_seq(tx, run.number)
+        return State(status, last_seq, run.error, run.flow, run.engine, run.state == "queued", bool(run.cancelling))
+
+    return await store._read(state)
+
+
+async def status(store: Store, run_id: str, scope: str | None) -> RunStatus:
+    return (await state(store, run_id, scope)).status
+
+
+async def summary(store: Store, run_id: str, scope: str | None) -> RunSummary:
+    return await store._read(lambda tx: reports.summary(tx, runs.get(tx, run_id, scope)))
+
+
+async def spec(store: Store, run_id: str, scope: str | None) -> RunSpec:
+    return await store._read(lambda tx: runs.spec_of(tx, runs.get(tx, run_id, scope)))
+
+
+async def recorded(store: Store, run_id: str, scope: str | None, chat_id: ChatId) -> RecordedChat:
+    return await store._read(lambda tx: chats.recorded(tx, runs.get(tx, run_id, scope), chat_id))
+
+
+async def outcomes(store: Store, run_id: str, scope: str | None) -> dict[ChatId, tuple[ChatStatus, str | None]]:
+    """The status and stop reason of each chat that has a result."""
+    sql = "SELECT chat, status, stop_reason FROM results WHERE run = ?"
+    rows = await store._read(lambda tx: tx.rows(sql, runs.get(tx, run_id, scope).number))
+    return {loads(chat): (status, reason) for chat, status, reason in rows}
+
+
+async def claimable(store: Store, flows: Collection[str], *, engine: str = LOCAL, limit: int = 100) -> list[RunSpec]:
+    """Runs of these flows, oldest first, that are crashed, queued, or waiting with an answered or expired question.
+
+    Claim one with `claim_run(..., unattended=True)`. Another engine's running runs are never among them.
+    """
+    names = list(flows)
+    active = "'queued', 'running'" if engine == LOCAL else "'queued'"
+
+    def claimable(tx: Transaction) -> list[RunSpec]:
+        owned, living = runs.owned_sql(tx)
+        select = f"SELECT {runs.COLUMNS} FROM runs r WHERE r.engine = ? AND r.flow IN ({marks(names)}) AND NOT {owned}"
+        values = [engine, *names, *living]
+        rows = tx.rows(
+            f"{select} AND r.state IN ({active}) UNION ALL {select} AND r.state = 'waiting' AND r.wake_at <= ? "
+            "ORDER BY 1 LIMIT ?",
+            *values,
+            *values,
+            tx.now,
+            limit,
+        )
+        return [runs.spec_of(tx, runs.Run(*row)) for row in rows]
+
+    return await store._read(claimable) if names else []
+
+
+async def events(store: Store, run_id: str, scope: str | None, after: int = 0, limit: int = 500) -> list[Event]:
+    check_count("after", after)
+    check_count("limit", limit)
+    return await store._read(lambda tx: runs.events_after(tx, runs.get(tx, run_id, scope), after, limit))
+
+
+async def wait_for_events(
+    store: Store, run_id: str, scope: str | None, after: int, timeout: float | None = None
+) -> bool:
+    """Wait until the run has an event past `after`, or is deleted. False if the time ran out first."""
+    with anyio.move_on_after(timeout):
+        async with using(store._location) as database:
+            await database.passing(run_id, scope, after)
+        return True
+    return False
+
+
+async def questions(store: Store, run_id: str, scope: str | None) -> list[Question]:
+    """The run's open questions, oldest first."""
+    found = await store._read(lambda tx: asked.still_open(tx, "q.run = ?", [runs.get(tx, run_id, scope).number], 2**62))
+    return [entry.question for entry in found]
+
+
+async def inbox(store: Store, *, scope: AnyScope = ..., limit: int = 200) -> list[OpenQuestion]:
+    """The open questions of all runs, oldest first."""
+    where = Filter(scope)
+    return await store._read(lambda tx: asked.still_open(tx, str(where), where.values, check_count("limit", limit)))
+
+
+async def answered(store: Store, run_id: str, scope: str | None, question_ids: Collection[str]) -> set[str]:
+    """Those of these questions that are answered or expired."""
+    wanted = list(question_ids)
+    return await store._read(lambda tx: asked.settled(tx, runs.get(tx, run_id, scope), wanted))
+
+
+async def answer(store: Store, run_id: str, scope: str | None, question_id: str, text: str) -> None:
+    """The first answer wins. Raises `AlreadyAnswered` for a later one, and if the question or its chat has ended."""
+    if not isinstance(text, str):
+        raise ConfigError(f"An answer must be a str, not a {type(text).__name__}.")
+    await store._write(lambda tx: asked.answer(tx, runs.get(tx, run_id, scope), question_id, text))
+
+
+async def cancel(store: Store, run_id: str, scope: str | None) -> bool:
+    """End a run that has no owner, or make its owners' `keep_alive` raise `CancelRequested`. False if it had ended."""
+    return await store._write(lambda tx: claims.cancel(tx, runs.get(tx, run_id, scope)))
+
+
+async def reopen(
+    store: Store, run_id: str, scope: str | None, options: dict[str, Any] | None = None, *, engine: str | None = None
+) -> bool:
+    """Queue a failed, cancelled, over-budget or crashed run again, with these options laid over its own.
+
+    A waiting run takes the options and goes on waiting. Returns whether the run is now queued; False too if it
+    is done. Raises `RunBusy` if it is being run.
+    """
+
+    def reopen(tx: Transaction) -> bool:
+        run = runs.get(tx, run_id, scope)
+        if run.state == "done":
+            return False
+        if runs.is_owned(tx, run) or (run.engine != LOCAL and run.state == "running"):
+            raise RunBusy(f"Run {run_id!r} is running, so there is nothing to resume.")
+        runs.update_options(tx, run, options or {})
+        if run.state == "waiting":
+            return False
+        sql = "UPDATE runs SET state = 'queued', engine = ?, error = NULL, cancelling = 0 WHERE run = ?"
+        tx.execute(sql, engine or run.engine, run.number)
+        return True
+
+    return await store._write(reopen)
+
+
+async def mark_running(store: Store, run_id: str, scope: str | None) -> bool:
+    """For an engine that claims chats: start a queued or waiting run, with its event. False if it has ended.
+
+    This and the next two change nothing when they are repeated.
+    """
+
+    def mark(tx: Transaction) -> bool:
+        run = runs.get(tx, run_id, scope)
+        if run.state in ("queued", "waiting"):
+            tx.execute("UPDATE runs SET state = 'running', wake_at = NULL WHERE run = ?", run.number)
+            started = RunStarted(chats=tx.value("SELECT chats FROM runs WHERE run = ?", run.number))
+            runs.append(tx, run, RunResumed() if runs.last_seq(tx, run.number) else started)
+        return run.state not in runs.ENDED
+
+    return await store._write(mark)
+
+
+async def mark_waiting(store: Store, run_id: str, scope: str | None, question_ids: Collection[str]) -> bool:
+    """Mark a running run as waiting, with its event. False if a question is answered or expired, or the run ended."""
+    wanted = list(question_ids)
+
+    def mark(tx: Transaction) -> bool:
+        run = runs.get(tx, run_id, scope)
+        if run.state in runs.ENDED or asked.settled(tx, run, wanted):
+            return False
+        if run.state != "waiting":
+            asked.wait_for(tx, run, wanted)
+        return True
+
+    return await store._write(mark)
+
+
+async def finish(store: Store, run_id: str, scope: str | None, status: RunStatus, error: str | None = None) -> bool:
+    """Set the final status, with its event, and fence off any chat that is still claimed. False if it had ended."""
+
+    def finish(tx: Transaction) -> bool:
+        run = runs.get(tx, run_id, scope)
+        if run.state in runs.ENDED:
+            return False
+        claims.evict_all(tx, run)
+        runs.end(tx, run, status, error)
+        return True
+
+    return await store._write(finish)

@@ -1,0 +1,40 @@
+"""A session is a log of edits to its transcripts, so a run pins it with a number and adds only what is new."""
+
+from __future__ import annotations
+
+from ..._values.messages import Message
+from ..._values.records import Histories
+from .codec import dumps, loads
+from .runs import Run
+from .transaction import Transaction
+
+
+def pinned(tx: Transaction, run: Run) -> Histories:
+    return _as_of(tx, run, run.session_version) if run.session_version else {}
+
+
+def replace(tx: Transaction, run: Run, transcripts: str) -> None:
+    """`transcripts` is JSON: a list of a pair of names and its messages."""
+    if run.session is None:
+        return
+    version = tx.value("SELECT max(version) FROM sessions WHERE scope = ? AND session = ?", run.scope, run.session) or 0
+    current, rows = _as_of(tx, run, version), []
+    for (holder, peer), messages in loads(transcripts):
+        if messages != (before := current.get((holder, peer))):
+            kept = shared_start(before or [], messages)
+            version += 1
+            rows.append((run.scope, run.session, version, dumps([holder, peer]), kept, dumps(messages[kept:])))
+    tx.insert("sessions", rows)
+
+
+def shared_start(first: list[Message], second: list[Message]) -> int:
+    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
+
+
+def _as_of(tx: Transaction, run: Run, version: int) -> Histories:
+    histories: Histories = {}
+    sql = "SELECT pair, kept, messages FROM sessions WHERE scope = ? AND session = ? AND version <= ? ORDER BY version"
+    for pair, kept, messages in tx.rows(sql, run.scope, run.session, version):
+        histories.setdefault(tuple(loads(pair)), [])[kept:] = loads(messages)
+    return histories

@@ -1,0 +1,90 @@
+"""What the store's logic needs of a database. Writers take turns, so a write sees no other's changes midway."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+_CHUNKS = (256, 64, 16)
+
+
+class Transaction(ABC):
+    """SQL has `?` for each value. Work on a transaction may run again, so it changes nothing else."""
+
+    def __init__(self, now: float, up_since: float = 0.0) -> None:
+        self.now = now
+        """By the database's clock."""
+        self.up_since = up_since
+        self.moved: dict[int, int] = {}
+        """The last `seq` of each run that gained events."""
+
+    @abstractmethod
+    def rows(self, sql: str, *values: Any) -> list[Row]: ...
+
+    @abstractmethod
+    def execute(self, sql: str, *values: Any) -> None: ...
+
+    def row(self, sql: str, *values: Any) -> Row | None:
+        return next(iter(self.rows(sql, *values)), None)
+
+    def value(self, sql: str, *values: Any) -> Any:
+        row = self.row(sql, *values)
+        return None if row is None else row[0]
+
+    def insert(self, table: str, rows: Sequence[Row], conflict: str = "") -> None:
+        """Many rows a statement: each statement gives up the GIL, which a busy loop is slow to hand back."""
+        for chunk in _chunks(rows):
+            self.execute(_insertion(table, len(chunk[0]), len(chunk), conflict), *chain.from_iterable(chunk))
+
+    def rows_among(self, sql: str, keys: Collection[Any], *values: Any) -> list[Row]:
+        """`sql` has `{}` for the list of keys, after its other values."""
+        return [row for part in _chunks(list(keys)) for row in self.rows(sql.format(marks(part)), *values, *part)]
+
+    def execute_among(self, sql: str, keys: Collection[Any], *values: Any) -> None:
+        for part in _chunks(list(keys)):
+            self.execute(sql.format(marks(part)), *values, *part)
+
+
+class Connection(Protocol):
+    def transact(self, work: Callable[[Transaction], T], *, write: bool, patient: bool = True) -> T:
+        """Commit `work` once. Raises `StoreError` if the database is at fault; if `patient`, only after retries."""
+
+
+class Work(Protocol):
+    def wait(self) -> bool:
+        """Block until there is something to do. False when it is time to close."""
+
+    def drain(self, connection: Connection) -> None: ...
+
+
+class Driver(Protocol):
+    name: str
+    """For errors. It holds no password."""
+
+    def serve(self, work: Work) -> None:
+        """Connect, check and migrate the format, do the work until it is over, and close."""
+
+
+def marks(values: Collection[Any]) -> str:
+    return ",".join("?" * len(values))
+
+
+def _chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    """Of few sizes, so that prepared statements are used again."""
+    start = 0
+    while left := len(items) - start:
+        size = next((size for size in _CHUNKS if size <= left), left)
+        yield items[start : start + size]
+        start += size
+
+
+@lru_cache(256)
+def _insertion(table: str, width: int, count: int, conflict: str) -> str:
+    row = f"({marks(range(width))})"
+    return f"INSERT INTO {table} VALUES {','.join([row] * count)} {conflict}"
