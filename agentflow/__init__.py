@@ -1,1 +1,159 @@
-"""Run queues of LLM-agent chats as parallel, durable graphs."""
+"""Queues of LLM-agent chats, run as parallel, durable graphs, with AutoGen 0.2's API."""
+
+import importlib as _importlib
+import typing as _typing
+
+from ._engine.steps import step
+from ._services.tools import ToolContext
+from ._values.budget import Budget
+from ._values.errors import (
+    AgentflowError,
+    AlreadyAnswered,
+    BudgetExceeded,
+    ChatTimeout,
+    ConfigError,
+    ContextOverflow,
+    InputUnavailable,
+    InvalidOutput,
+    ModelAccessDenied,
+    ModelError,
+    ModelRefusal,
+    ModelTimeout,
+    ModelUnavailable,
+    RunBusy,
+    RunCancelled,
+    RunChanged,
+    RunNotFound,
+    StoreError,
+    ToolInDoubt,
+)
+from ._values.events import Event, Question
+from ._values.left_out import explain_missing as _explain_missing
+from .agentchat import (
+    Agent,
+    AssistantAgent,
+    ChatResult,
+    ConversableAgent,
+    UserProxyAgent,
+    a_initiate_chats,
+    gather_usage_summary,
+    initiate_chats,
+    register_function,
+)
+from .cache import Cache
+from .exception_utils import (
+    AgentNameConflict,
+    AgentNameConflictError,
+    InvalidCarryOverType,
+    InvalidCarryOverTypeError,
+    NoEligibleSpeaker,
+    NoEligibleSpeakerError,
+    SenderRequired,
+    SenderRequiredError,
+    UndefinedNextAgent,
+    UndefinedNextAgentError,
+)
+from .llm_config import LLMConfig
+from .oai import (
+    ModelClient,
+    OpenAIWrapper,
+    config_list_from_dotenv,
+    config_list_from_json,
+    config_list_from_models,
+    config_list_gpt4_gpt35,
+    config_list_openai_aoai,
+    filter_config,
+    get_config_list,
+)
+
+if _typing.TYPE_CHECKING:
+    from ._services.store import Store
+    from .code_utils import DEFAULT_MODEL, FAST_MODEL
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DEFAULT_MODEL",
+    "FAST_MODEL",
+    "Agent",
+    "AgentNameConflict",
+    "AgentNameConflictError",
+    "AgentflowError",
+    "AlreadyAnswered",
+    "AssistantAgent",
+    "Budget",
+    "BudgetExceeded",
+    "Cache",
+    "ChatResult",
+    "ChatTimeout",
+    "ConfigError",
+    "ContextOverflow",
+    "ConversableAgent",
+    "Event",
+    "InputUnavailable",
+    "InvalidCarryOverType",
+    "InvalidCarryOverTypeError",
+    "InvalidOutput",
+    "LLMConfig",
+    "ModelAccessDenied",
+    "ModelClient",
+    "ModelError",
+    "ModelRefusal",
+    "ModelTimeout",
+    "ModelUnavailable",
+    "NoEligibleSpeaker",
+    "NoEligibleSpeakerError",
+    "OpenAIWrapper",
+    "Question",
+    "RunBusy",
+    "RunCancelled",
+    "RunChanged",
+    "RunNotFound",
+    "SenderRequired",
+    "SenderRequiredError",
+    "Store",
+    "StoreError",
+    "ToolContext",
+    "ToolInDoubt",
+    "UndefinedNextAgent",
+    "UndefinedNextAgentError",
+    "UserProxyAgent",
+    "a_initiate_chats",
+    "config_list_from_dotenv",
+    "config_list_from_json",
+    "config_list_from_models",
+    "config_list_gpt4_gpt35",
+    "config_list_openai_aoai",
+    "filter_config",
+    "gather_usage_summary",
+    "get_config_list",
+    "initiate_chats",
+    "register_function",
+    "step",
+]
+
+# Loaded on first use, to keep `import agentflow` quick.
+_LAZY_NAMES = {"Store": "._services.store", "DEFAULT_MODEL": ".code_utils", "FAST_MODEL": ".code_utils"}
+_LAZY_MODULES = (
+    "code_utils",
+    "coding",
+    "fastapi",
+    "formatting_utils",
+    "function_utils",
+    "graph_utils",
+    "io",
+    "mcp",
+    "otel",
+    "temporal",
+    "testing",
+    "token_count_utils",
+    "types",
+)
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _LAZY_NAMES:
+        return getattr(_importlib.import_module(_LAZY_NAMES[name], __name__), name)
+    if name in _LAZY_MODULES:
+        return _importlib.import_module(f".{name}", __name__)
+    raise _explain_missing(__name__, name)

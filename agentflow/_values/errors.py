@@ -15,6 +15,7 @@ AgentflowError
 ├── BudgetExceeded         resume with a larger budget
 ├── RunChanged             use another run id, or `on_change`
 ├── RunBusy                another caller owns the run
+├── RunCancelled           resume it, if that was a mistake
 ├── ToolInDoubt            supply the tool's result, or allow a retry
 ├── StoreError             mend the store, then resume
 ├── RunNotFound
@@ -144,6 +145,10 @@ class RunBusy(AgentflowError):
     """Another caller owns this run, or has taken it over."""
 
 
+class RunCancelled(AgentflowError):
+    """Someone else cancelled this run. It can be resumed."""
+
+
 class ToolInDoubt(AgentflowError):
     """A tool was cut off, so nobody knows whether its work was done."""
 
@@ -167,4 +172,4 @@ class AlreadyAnswered(AgentflowError):
 
 
 # These stop the whole run and leave it resumable. No handler may turn one into a message or a failed chat.
-CONTROL_ERRORS = (BudgetExceeded, RunChanged, RunBusy, ToolInDoubt, StoreError)
+CONTROL_ERRORS = (BudgetExceeded, RunChanged, RunBusy, RunCancelled, ToolInDoubt, StoreError)

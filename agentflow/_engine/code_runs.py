@@ -1,0 +1,56 @@
+"""Running the code blocks that an agent was sent."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from .._values.errors import ConfigError
+from .._values.messages import Message
+from .effects import Step, perform
+from .journal import digest
+from .overrides import call_user, override
+from .participant import Participant
+from .place import current
+from .replies import NO_REPLY, Reply, messages_or_transcript
+
+if TYPE_CHECKING:
+    from .._services.executors import CodeRunner
+
+
+async def generate_code_execution_reply(
+    agent: Participant, messages: list[Message] | None = None, sender: Any = None, config: Any = None
+) -> Reply:
+    if agent._code is None or not (blocks := agent._code.find(messages_or_transcript(agent, messages, sender))):
+        return NO_REPLY
+
+    async def work(_: Step) -> list[Any]:
+        method = override(agent, "execute_code_blocks")
+        return list(await (execute_code_blocks(agent, blocks) if method is None else call_user(method, blocks)))
+
+    shown = json.dumps(blocks, ensure_ascii=False)
+    value = await perform(
+        "code", agent.name, {"code": blocks}, work, repeatable=False, arguments=shown, can_unwind=False
+    )
+    exit_code, output = (0, value) if isinstance(value, str) else value  # a str was supplied for a run in doubt
+    verdict = "execution succeeded" if exit_code == 0 else "execution failed"
+    return True, f"exitcode: {exit_code} ({verdict})\nCode output: {output}"
+
+
+async def execute_code_blocks(agent: Participant, code_blocks: Sequence[tuple[str, str]]) -> tuple[int, str]:
+    run, method = current().chat.run, override(agent, "run_code")
+    workspace = digest([run.scope, run.options.session or run.id]) if run.has_private_history else None
+    own_runner = None if method is None else partial(call_user, method)
+    return await runner_of(agent).run(list(code_blocks), workspace=workspace, run_code=own_runner)
+
+
+async def run_code(agent: Participant, code: str | None, **kwargs: Any) -> Any:
+    return await runner_of(agent).run_code(code, **kwargs)
+
+
+def runner_of(agent: Participant) -> CodeRunner:
+    if agent._code is None:
+        raise ConfigError(f"Agent {agent.name!r} has no `code_execution_config`.")
+    return agent._code

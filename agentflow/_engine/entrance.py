@@ -1,0 +1,57 @@
+"""The ways in from the public API."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from .._services.bridge import block
+from .._services.console import Console
+from .._services.lifetimes import loop_resources
+from .._values.results import ChatId, ChatResult
+from .journal import Journal, Lane
+from .lifecycle import Job, execute
+from .memory import OUTSIDE, Memory
+from .nested import run_nested
+from .options import Options
+from .place import Chat, Place, Tally, enclosing_run, here
+from .run import Run
+
+T = TypeVar("T")
+
+
+def blocking(work: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
+    """What every sync method does."""
+    return block(lambda: _in_a_chat(False, work, args, kwargs))
+
+
+def awaited(work: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> Awaitable[T]:
+    """What every `a_` method does."""
+    return _in_a_chat(True, work, args, kwargs)
+
+
+async def _in_a_chat(
+    is_async: bool, work: Callable[..., Awaitable[T]], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
+    """Outside any chat, a call such as `send` gets one of its own, which is never stored."""
+    if (place := here()) is not None:
+        with place.moved() as inside:
+            inside.is_async |= is_async
+            return await work(*args, **kwargs)
+    run = Run(Options(), Console(), outer=enclosing_run())
+    chat = Chat(run, None, Journal(0), Memory(run.beginning if run.has_private_history else OUTSIDE), Tally())
+    try:
+        async with loop_resources():
+            with Place(chat, Lane(), chat.tally, is_async):
+                return await work(*args, **kwargs)
+    finally:
+        run.ended = True
+        if not run.has_private_history:
+            chat.memory.publish_appended()
+
+
+async def run_queue(job: Job) -> dict[ChatId, ChatResult]:
+    """As a part of the chat that calls it, or else as a run."""
+    if here() is None or job.options.need_a_run:
+        return await execute(job)
+    return await _in_a_chat(job.is_async, run_nested, (job.plan(), job.options), {})

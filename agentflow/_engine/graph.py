@@ -1,0 +1,106 @@
+"""Which chat waits for which, and what may run next. Pure, and made of ids alone, so every engine shares it."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from .._values.errors import ConfigError
+from .._values.results import ChatId
+
+Mode = Literal["chain", "graph"]
+Outcome = Literal["done", "failed", "skipped", "blocked"]
+"""`blocked` is skipped because of a failure, which its dependants inherit."""
+
+
+class Graph:
+    """Chats are known by their position in the queue."""
+
+    def __init__(self, mode: Mode, ids: Sequence[ChatId], prerequisites: Sequence[tuple[int, ...]]) -> None:
+        self.mode: Mode = mode
+        self.ids = ids
+        self.prerequisites = prerequisites
+        self.dependants: list[list[int]] = [[] for _ in ids]
+        for chat, needed in enumerate(prerequisites):
+            for prerequisite in needed:
+                self.dependants[prerequisite].append(chat)
+        self.order = self._sorted()
+        self.rank = [0] * len(ids)
+        self.height = [0] * len(ids)
+        """The length of the longest chain of chats that waits for each one."""
+        for rank in reversed(range(len(ids))):
+            chat = self.order[rank]
+            self.rank[chat] = rank
+            self.height[chat] = max((self.height[later] + 1 for later in self.dependants[chat]), default=0)
+
+    def sources(self, chat: int) -> Sequence[int]:
+        """The chats whose results this one gets."""
+        return range(chat) if self.mode == "chain" else self.prerequisites[chat]
+
+    def ancestors(self, chat: int) -> Iterator[int]:
+        """All that this chat waits for, each before its own prerequisites."""
+        seen = set(self.prerequisites[chat])
+        ahead = sorted(-self.rank[earlier] for earlier in seen)
+        while ahead:
+            ancestor = self.order[-heapq.heappop(ahead)]
+            yield ancestor
+            for earlier in self.prerequisites[ancestor]:
+                if earlier not in seen:
+                    seen.add(earlier)
+                    heapq.heappush(ahead, -self.rank[earlier])
+
+    def _sorted(self) -> list[int]:
+        unmet = [len(needed) for needed in self.prerequisites]
+        order = [chat for chat, count in enumerate(unmet) if not count]
+        for chat in order:
+            for dependant in self.dependants[chat]:
+                unmet[dependant] -= 1
+                if not unmet[dependant]:
+                    order.append(dependant)
+        if len(order) < len(unmet):
+            raise ConfigError(f"These chats wait for each other in a cycle: {self._cycle(unmet)}.")
+        return order
+
+    def _cycle(self, unmet: list[int]) -> str:
+        steps: dict[int, int] = {}
+        chat = next(chat for chat, count in enumerate(unmet) if count)
+        while chat not in steps:
+            steps[chat] = len(steps)
+            chat = next(earlier for earlier in self.prerequisites[chat] if unmet[earlier])
+        names = [repr(self.ids[member]) for member in [*list(steps)[steps[chat] :], chat]]
+        if len(names) > 21:
+            names[10:-10] = [f"({len(names) - 20} more)"]
+        return " -> ".join(names)
+
+
+class Progress:
+    """One pass through a graph. Of the chats that are ready, the longest remaining chain goes first."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.outcomes: dict[int, Outcome] = {}
+        self._unmet = [len(needed) for needed in graph.prerequisites]
+        self._ready: list[tuple[int, int]] = []
+        for chat, count in enumerate(self._unmet):
+            if not count:
+                self.offer(chat)
+
+    def take(self) -> int | None:
+        return heapq.heappop(self._ready)[1] if self._ready else None
+
+    def offer(self, chat: int) -> None:
+        heapq.heappush(self._ready, (-self.graph.height[chat], chat))
+
+    def finish(self, chat: int, outcome: Outcome) -> None:
+        self.outcomes[chat] = outcome
+        for dependant in self.graph.dependants[chat]:
+            self._unmet[dependant] -= 1
+            if not self._unmet[dependant]:
+                self.offer(dependant)
+
+    def reason_to_skip(self, chat: int) -> Literal["blocked", "skipped"] | None:
+        before = {self.outcomes[earlier] for earlier in self.graph.prerequisites[chat]}
+        if before & {"failed", "blocked"}:
+            return "blocked"
+        return "skipped" if before == {"skipped"} and self.graph.mode == "graph" else None

@@ -1,0 +1,103 @@
+"""Asking a person: through the `human` callback, a durable question, or the keyboard."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import anyio
+
+from .._services.bridge import call
+from .._services.iostream import IOStream
+from .._values.errors import ConfigError, InputUnavailable
+from .._values.events import Question, QuestionAnswered, QuestionAsked
+from .._values.messages import copied
+from .._values.records import RunLog
+from .effects import Step, perform
+from .overrides import call_user, override
+from .participant import Participant
+from .place import Tally, current
+from .scheduler import Suspended
+
+POLL_SECONDS = 0.1
+_YES = {"y", "yes", "ok", "approve", "approved", "true"}
+
+
+async def ask_as(agent: Participant, prompt: str, **details: Any) -> str:
+    """Ask through the agent's own `get_human_input`, if it has one. `details` are fields of the `Question`."""
+    recent = current().chat.recent
+    # Not the prompt: a new wording of ours must not make stored runs look changed.
+    request = {"agent": agent.name, "question": details or (recent[-1].get("content") if recent else None)}
+    method = override(agent, "get_human_input")
+    if method is None:
+        return await _ask(agent, prompt, request, details)
+
+    async def work(_: Step) -> Any:
+        return await call_user(method, prompt)
+
+    answer: str = await perform("human", agent.name, request, work)
+    return answer
+
+
+async def get_human_input(agent: Participant, prompt: str, iostream: IOStream | None = None) -> str:
+    with IOStream.set_default(iostream or IOStream.get_default()):
+        return await _ask(agent, prompt, {"agent": agent.name, "question": prompt}, {})
+
+
+async def refusal_of(agent: Participant, tool: str, arguments: str) -> str | None:
+    """None if a person approves this call; otherwise what they said."""
+    prompt = f"Allow {agent.name} to call {tool} with {arguments}? (yes/no): "
+    answer = await ask_as(agent, prompt, kind="approval", tool=tool, arguments=arguments)
+    return None if str(answer).strip().rstrip(".!").lower() in _YES else str(answer or "")
+
+
+async def _ask(agent: Participant, prompt: str, request: dict[str, Any], details: dict[str, Any]) -> str:
+    chat = current().chat
+
+    async def work(step: Step) -> str:
+        question = Question(
+            # A question that expired is asked afresh when its run resumes.
+            id=f"{step.key}-{step.failures}" if step.failures else step.key,
+            chat_id=chat.id,
+            prompt=prompt,
+            messages=copied(chat.recent),
+            agent=agent.name,
+            **details,
+        )
+        answer = await _answer(question, step)
+        current().tally.add(Tally(answers=[answer]))
+        return answer
+
+    answer: str = await perform("human", agent.name, request, work)
+    return answer
+
+
+async def _answer(question: Question, step: Step) -> str:
+    run = current().chat.run
+    if run.options.human is None and run.host is not None and run.log is not None:
+        timeout = run.host.question_timeout
+        question.expires_at = None if timeout is None else time.time() + timeout
+        return await _durable_answer(run.log, question)
+    run.post(QuestionAsked(chat_id=question.chat_id, question=question))
+    await run.flush()
+    if run.options.human is None:
+        answer = await run.console.ask(question.chat_id, question.prompt)
+    else:
+        answer = await call(run.options.human, question.model_copy(deep=True))
+    if not isinstance(answer, str):
+        raise ConfigError(f"The answer to a question must be a str, not {answer!r:.80}.")
+    step.records.append(QuestionAnswered(chat_id=question.chat_id, question_id=question.id, answer=answer))
+    return answer
+
+
+async def _durable_answer(log: RunLog, question: Question) -> str:
+    while (answer := await log.ask(question)) is None:
+        if current().can_unwind:
+            raise Suspended([question.id])
+        while not await log.answered([question.id]):
+            await anyio.sleep(POLL_SECONDS)
+    if answer.text is not None:
+        return answer.text
+    if question.kind == "approval":
+        return "nobody answered in time"
+    raise InputUnavailable(f"Nobody answered question {question.id} of chat {question.chat_id!r} in time.")

@@ -1,0 +1,173 @@
+"""Matching what a chat does now with what was recorded of it.
+
+An effect is known by its lane, a digest of its request, and how often that request came before in the lane.
+Counters alone would hand answers to the wrong branches when timing changes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._services.bridge import line_of_work
+from .._values.errors import RunChanged
+from .._values.events import MessageSent
+from .._values.records import Effect, RecordedChat
+from .._values.results import ChatId, ChatResult
+from .options import OnChange
+
+
+def _stable(value: object) -> object:
+    """JSON for an object in a request. Its repr could hold an address, which changes between processes."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not isinstance(value, type) and hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=_stable, skipkeys=True).encode
+
+
+def digest(value: object) -> str:
+    """Stored runs depend on this function: any change to it makes them all look changed."""
+    return hashlib.sha256(_encode(value).encode()).hexdigest()[:16]
+
+
+class Lane:
+    """A stretch of a chat whose effects come one after another: a nested chat, or one tool call."""
+
+    __slots__ = ("_count", "_line", "_seen", "path")
+
+    def __init__(self, path: str = "") -> None:
+        self.path = path
+        self._line = line_of_work()
+        self._count = 0
+        self._seen: dict[str, int] = {}
+
+    @property
+    def in_order(self) -> bool:
+        """False in a task that the user's code started, whose effects may come in any order."""
+        return line_of_work() is self._line
+
+    def next_position(self) -> int | None:
+        if not self.in_order:
+            return None
+        self._count += 1
+        return self._count
+
+    def occurrence(self, label: str) -> int:
+        self._seen[label] = self._seen.get(label, 0) + 1
+        return self._seen[label]
+
+    def branch(self, label: str, detail: object) -> str:
+        """The path of a new lane inside this one. Out of order, only `detail` can tell branches apart."""
+        if not self.in_order:
+            label += f"~{digest(detail)}"
+        return f"{self.path}/{label}{self.occurrence(label)}"
+
+
+@dataclass(slots=True)
+class Slot:
+    """An effect's place in the journal."""
+
+    key: str
+    position: int | None = None
+    fields: dict[str, str] | None = None
+    recorded: Effect | None = None
+
+
+class KeepRecorded(BaseException):
+    """A finished chat has gone where its record does not, and `on_change` says to keep the record."""
+
+
+class Journal:
+    """The record of one entry, with its nested chats. With no `recorded`, the run is not stored."""
+
+    def __init__(self, chat_id: ChatId, recorded: RecordedChat | None = None, on_change: OnChange = "raise") -> None:
+        self.chat_id = chat_id
+        self.is_stored = recorded is not None
+        self.earlier: ChatResult | None = recorded and recorded.result
+        self._on_change = on_change
+        self._unused = {effect.key: effect for effect in recorded.effects} if recorded else {}
+        self._by_position = {(e.lane, e.position): e for e in self._unused.values() if e.state != "retry"}
+        self._replayed: set[str] = set()
+        self._said = Counter(map(_message_key, recorded.messages)) if recorded and recorded.messages else None
+
+    @property
+    def is_final(self) -> bool:
+        """The chat was done before, and stays as it was."""
+        return self.earlier is not None and self.earlier.status == "done" and self._on_change != "rerun"
+
+    def locate(self, lane: Lane, kind: str, request: Mapping[str, Any]) -> Slot:
+        if not self.is_stored:
+            return Slot(f"{next(_unstored):x}")
+        fields = {name: digest(part) for name, part in request.items()}
+        label = kind + "".join(fields.values())
+        slot = Slot(digest([self.chat_id, lane.path, label, lane.occurrence(label)]), lane.next_position(), fields)
+        slot.recorded = self._unused.pop(slot.key, None) or self._after_a_change(lane, kind, slot)
+        if slot.recorded is not None:
+            slot.key = slot.recorded.key
+            if slot.recorded.state == "done":
+                self._replayed.add(slot.key)
+        return slot
+
+    def _after_a_change(self, lane: Lane, kind: str, slot: Slot) -> Effect | None:
+        if self._on_change == "rerun":
+            return None
+        other = None if slot.position is None else self._by_position.get((lane.path, slot.position))
+        if other is not None and other.key in self._unused:
+            if self._on_change == "raise":
+                raise self.changed(_differing_field(other, kind, slot.fields or {}))
+            if other.kind == kind:
+                return self._unused.pop(other.key)
+        if self.is_final:
+            raise self.departure(f"number of {kind} calls")
+        return None
+
+    def is_new(self, event: MessageSent) -> bool:
+        if self._said and self._said[key := _message_key(event)] > 0:
+            self._said[key] -= 1
+            return False
+        return not self.is_final
+
+    def unreached(self) -> list[Effect]:
+        """Recorded effects that this attempt did not come to, other than those inside replayed ones."""
+        return [e for e in self._unused.values() if self._replayed.isdisjoint(e.lane.split("/"))]
+
+    def departure(self, field: str) -> BaseException:
+        """What to raise when a chat that has ended would now go another way."""
+        return KeepRecorded() if self._on_change == "keep" else self.changed(field)
+
+    def changed(self, field: str) -> RunChanged:
+        return RunChanged(
+            f"Chat {self.chat_id!r} differs from its record in its {field}. Use another run id, or pass "
+            "on_change='rerun' to pay for what changed, or on_change='keep' to use the recorded answers. "
+            "Wrap a callback's clock, random numbers or reads in agentflow.step.",
+            chat_id=self.chat_id,
+            field=field,
+        )
+
+
+_unstored = itertools.count(1)
+
+
+def _message_key(event: MessageSent) -> str:
+    message = event.message
+    return digest([event.sender, event.recipient, event.depth, message.get("content"), message.get("tool_calls")])
+
+
+def _differing_field(recorded: Effect, kind: str, fields: Mapping[str, str]) -> str:
+    if recorded.kind != kind:
+        return f"next step (a {kind} call, where a {recorded.kind} call was recorded)"
+    names = [name for name in {**fields, **recorded.fields} if fields.get(name) != recorded.fields.get(name)]
+    return " and ".join(names) or "order of calls"

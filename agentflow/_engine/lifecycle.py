@@ -1,0 +1,217 @@
+"""A run from start to end: plan, claim, schedule, release, publish."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from .._services.console import Console
+from .._services.lifetimes import loop_resources
+from .._values.errors import AgentflowError, BudgetExceeded, ConfigError, RunCancelled, StoreError
+from .._values.events import RunEnded, RunStarted
+from .._values.records import SessionRecord
+from .._values.results import ChatId, ChatResult, RunStatus
+from .claim import claim
+from .graph import Mode
+from .human import POLL_SECONDS
+from .memory import by_names, publish
+from .options import Options
+from .outcomes import described
+from .place import enclosing_run
+from .plan import Plan, Queue, check_models, make_plan
+from .queue_pass import QueuePass
+from .run import Host, Run
+from .scheduler import Scheduler, Suspended
+from .spending import refuse_unpriced
+
+LAST_EVENTS_SECONDS = 1.0
+"""How long a cancelled run waits for `on_event` to hear of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    queue: Queue
+    options: Options
+    is_async: bool = True
+    fills_inputs: bool = True
+    """False for a queue that a function built from the inputs."""
+    lone: bool = False
+    host: Host | None = None
+    source: str | None = None
+
+    def plan(self, mode: Mode | None = None) -> Plan:
+        inputs = self.options.inputs if self.fills_inputs else None
+        return make_plan(self.queue, is_async=self.is_async, inputs=inputs, mode=mode, lone=self.lone)
+
+
+async def execute(job: Job) -> dict[ChatId, ChatResult]:
+    """Run the job, or resume it. Under a `Host`, raises `Suspended` if it is left waiting for answers."""
+    plan, options = job.plan(), job.options
+    await check(plan, options)
+    store = options.store if options.store is not None else os.environ.get("AGENTFLOW_STORE") or None
+    if store is None:
+        _refuse_what_needs_a_store(options)
+    run = Run(options, Console(), job.host, enclosing_run())
+    attempt = None
+    try:
+        async with loop_resources(), AsyncExitStack() as stack:
+            if store is not None:
+                plan = await claim(stack, store, run, plan, job.plan, job.source)
+            attempt = _Attempt(run, plan, job.is_async)
+            await attempt.make()
+    finally:
+        run.ended = True
+        if attempt is not None and not run.has_private_history:
+            publish(attempt.chats.finished.merged(attempt.scheduler.results))
+    return plan.by_id(attempt.scheduler.results)
+
+
+async def check(plan: Plan, options: Options) -> None:
+    """Refuse what would fail later, before anything is paid for."""
+    check_models(plan)
+    if options.budget is not None:
+        for _, agent in plan.agents():
+            if (client := agent._settings.client) is not None:
+                for model in await client._models.unpriced():
+                    refuse_unpriced(options.budget, model)
+
+
+def _refuse_what_needs_a_store(options: Options) -> None:
+    if options.session is not None:
+        raise ConfigError("A `session` is kept in a store: pass `store=` too.")
+    if options.budget is not None and options.budget.scope_usd_per_day is not None:
+        raise ConfigError("Budget(scope_usd_per_day=) is counted in a store: pass `store=` too.")
+
+
+class _Attempt:
+    def __init__(self, run: Run, plan: Plan, is_async: bool) -> None:
+        self.chats = QueuePass(run, plan, is_async=is_async)
+        options = run.options
+        self.scheduler = Scheduler(plan.graph, self.chats.run_chat, limit=options.chat_limit, on_error=options.on_error)
+        self._run, self._plan = run, plan
+        self._error: BaseException | None = None
+
+    async def make(self) -> None:
+        """Errors are held until the task groups have closed, which would wrap them in a group."""
+        feed, feeding = self._run.feed, anyio.CancelScope(shield=True)
+        async with anyio.create_task_group() as group:
+            if feed is not None:
+                group.start_soon(_within, feeding, feed.deliver)
+            try:
+                await self._run_and_release()
+                if feed is not None:
+                    feed.close()
+                    await feed.drained.wait()
+            finally:
+                if feed is not None:
+                    feed.close()
+                    feeding.deadline = anyio.current_time() + LAST_EVENTS_SECONDS
+        if self._error is not None:
+            if isinstance(self._error, Exception):
+                with suppress(AttributeError):  # a frozen exception of the user's
+                    self._error.results = self._plan.by_id(self.scheduler.results)  # type: ignore[attr-defined]
+            raise self._error
+
+    async def _run_and_release(self) -> None:
+        run = self._run
+        run.console.begin(
+            self._plan.outline, parallel=self._plan.is_parallel, quiet=self._plan.is_silent or bool(run.host)
+        )
+        try:
+            self._begin()
+            async with anyio.create_task_group() as group:
+                if run.log is not None:
+                    group.start_soon(self._holding_errors, run.log.keep_alive, group.cancel_scope)
+                    if run.host is not None:
+                        group.start_soon(self._holding_errors, self._watch_for_answers, group.cancel_scope)
+                await self._holding_errors(self._schedule, group.cancel_scope)
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True), suppress(AgentflowError):
+                await self._release(None if run.host and run.host.leaving else "cancelled")
+            raise
+        else:
+            with anyio.CancelScope(shield=True):
+                await self._finish()
+        finally:
+            run.console.end()
+
+    async def _holding_errors(self, work: Callable[[], Awaitable[Any]], others: anyio.CancelScope) -> None:
+        try:
+            await work()
+        except anyio.get_cancelled_exc_class():
+            raise
+        except BaseException as error:
+            self._error = self._error or error
+        others.cancel()
+
+    def _begin(self) -> None:
+        started = RunStarted(chats=len(self._plan.entries))
+        if self._run.is_closed:
+            self._run.announce(started)
+        elif self._run.log is None:
+            self._run.post(started)
+
+    async def _schedule(self) -> None:
+        log, scheduler = self._run.log, self.scheduler
+        await scheduler.run()
+        while log is not None and (questions := scheduler.open_questions):
+            self._error = Suspended(questions)  # first, since parking ends the lease
+            if await log.park(questions):
+                return
+            self._error = None
+            scheduler.wake(await log.answered(questions))
+            await scheduler.run()
+        self._run.raise_if_halted()
+
+    async def _watch_for_answers(self) -> None:
+        assert self._run.log is not None
+        while True:
+            await self.scheduler.someone_waits.wait()
+            await anyio.sleep(POLL_SECONDS)
+            if self.scheduler.is_running:
+                self.scheduler.wake(await self._run.log.answered(self.scheduler.open_questions))
+
+    async def _finish(self) -> None:
+        if isinstance(self._error, Suspended):
+            return
+        results = self.scheduler.results
+        cause = self._error or next((result.error for result in results.values() if result.error), None)
+        if self._error is None and self._run.options.session is not None and not self._run.is_closed:
+            done = [chat for chat in self._plan.graph.order if results[chat].status == "done"]
+            self._run.post(SessionRecord(by_names(self.chats.finished.merged(done))))
+        try:
+            await self._release(status_after(cause), None if cause is None else described(cause))
+        except AgentflowError as error:
+            if self._error is not None and isinstance(error, StoreError) and error is not self._error:
+                self._error.add_note(f"The run's end could not be stored: {error}")
+            self._error = self._error or error
+
+    async def _release(self, status: RunStatus | None, error: str | None = None) -> None:
+        run = self._run
+        ended = RunEnded(status=status or "crashed", error=error)
+        if run.log is None:
+            run.post(ended)
+        elif run.is_closed:
+            await run.log.release(None)
+            run.announce(ended)
+        else:
+            run.observe(ended)
+            await run.log.release(status, error)
+
+
+def status_after(error: BaseException | None) -> RunStatus:
+    if error is None:
+        return "done"
+    if isinstance(error, BudgetExceeded):
+        return "over_budget"
+    return "cancelled" if isinstance(error, RunCancelled) or not isinstance(error, Exception) else "failed"
+
+
+async def _within(scope: anyio.CancelScope, work: Callable[[], Awaitable[None]]) -> None:
+    with scope:
+        await work()

@@ -1,0 +1,244 @@
+"""Where transcripts live. A chat works on its own copies, which others see only once it has ended.
+
+A lookup goes through the chat, its parents, the run's finished predecessors, and last what the run began with.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+from .._values.messages import Message, copied
+from .._values.records import Histories
+from .graph import Graph
+
+_clock = itertools.count(1)
+_publishing = threading.Lock()
+
+
+class _Nobody:
+    name = ""
+
+
+NOBODY = _Nobody()
+"""The peer of what belongs to no conversation: a group's own messages, or a reply with no sender."""
+
+
+@dataclass(slots=True)
+class Link:
+    """What an agent remembers of one peer."""
+
+    messages: list[Message] = field(default_factory=list)
+    listed: bool = False
+    """It shows in `chat_messages`. One that only holds a counter does not."""
+    auto_replies: int = 0
+    replies_at_receive: bool = False
+    speaker: Any = None
+    """A group's last speaker."""
+    published_at: int = 0
+
+    def snapshot(self, messages: list[Message]) -> Link:
+        return Link(messages, self.listed, self.auto_replies, self.replies_at_receive, self.speaker)
+
+    def take(self, other: Link, messages: list[Message]) -> None:
+        """Become like `other`, in place, since callers hold on to the list."""
+        self.messages[:] = messages
+        self.listed, self.auto_replies = other.listed, other.auto_replies
+        self.replies_at_receive, self.speaker = other.replies_at_receive, other.speaker
+
+
+class Home:
+    """An agent's or a group's memory outside any chat: its constructor's history, and its latest chats."""
+
+    __slots__ = ("_kept_alive", "_links", "initial", "name")
+
+    def __init__(self) -> None:
+        self.name = ""
+        self.initial: dict[Any, list[Message]] | None = None
+        self._links: WeakKeyDictionary[Any, Link] | None = None
+        self._kept_alive: list[Any] | None = None
+
+    def start(self, name: str, history: Mapping[Any, list[Message]] | None = None) -> None:
+        self.name = name
+        if history:
+            self.initial = {peer: copied(list(messages)) for peer, messages in history.items()}
+            self.links.update({peer: Link(messages, listed=True) for peer, messages in history.items()})
+
+    @property
+    def links(self) -> WeakKeyDictionary[Any, Link]:
+        """Weak, so that a server's shared agent does not keep every visitor's chat alive."""
+        if self._links is None:
+            self._links = WeakKeyDictionary()
+        return self._links
+
+    def keep_alive(self, peers: list[Any]) -> None:
+        self._kept_alive = peers
+
+
+Pair = tuple[Home, Any]
+Changes = dict[Pair, Link]
+
+
+class Source(Protocol):
+    def find(self, home: Home, peer: Any) -> Link | None:
+        """For reading only."""
+
+    def peers(self, home: Home) -> Iterable[Any]: ...
+
+
+class Outside:
+    """The agents' own memory, as code outside any chat sees it. With `as_of`, as it was at that time."""
+
+    def __init__(self, as_of: int | None = None) -> None:
+        self._as_of = as_of
+
+    @classmethod
+    def now(cls) -> Outside:
+        return cls(next(_clock))
+
+    def find(self, home: Home, peer: Any) -> Link | None:
+        link = home.links.get(peer)
+        return None if link is None or (self._as_of is not None and link.published_at > self._as_of) else link
+
+    def peers(self, home: Home) -> Iterable[Any]:
+        with _publishing:
+            return list(home.links)
+
+    def link(self, home: Home, peer: Any) -> Link:
+        with _publishing:
+            return home.links.setdefault(peer, Link())
+
+    def emptied(self, home: Home, peer: Any) -> Link:
+        link = self.link(home, peer)
+        link.messages.clear()
+        return link
+
+
+OUTSIDE = Outside()
+
+
+class Private:
+    """What a tenant's run begins with: its session, or else the constructor's history."""
+
+    def __init__(self, session: Histories) -> None:
+        self._session = session
+
+    def find(self, home: Home, peer: Any) -> Link | None:
+        messages = self._session.get((home.name, peer.name), (home.initial or {}).get(peer))
+        return None if messages is None else Link(messages, listed=True)
+
+    def peers(self, home: Home) -> Iterable[Any]:
+        return home.initial or ()
+
+
+class Finished:
+    """What the ended chats of one queue left behind."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.by_chat: dict[int, Changes] = {}
+        self.peers_of: dict[Home, dict[Any, None]] = {}
+
+    def add(self, chat: int, changes: Changes) -> None:
+        self.by_chat[chat] = changes
+        for home, peer in changes:
+            self.peers_of.setdefault(home, {})[peer] = None
+
+    def merged(self, chats: Iterable[int]) -> Changes:
+        """Later chats win."""
+        return {pair: link for chat in chats for pair, link in self.by_chat.get(chat, {}).items()}
+
+
+class Predecessors:
+    """What one chat of a queue may see: the chats that it waited for, and never those that ran beside it."""
+
+    def __init__(self, finished: Finished, chat: int, behind: Source) -> None:
+        self._finished, self._chat, self._behind = finished, chat, behind
+
+    def find(self, home: Home, peer: Any) -> Link | None:
+        return self.find_in_queue(home, peer) or self._behind.find(home, peer)
+
+    def find_in_queue(self, home: Home, peer: Any) -> Link | None:
+        if peer in self._finished.peers_of.get(home, ()):
+            for ancestor in self._finished.graph.ancestors(self._chat):
+                if link := self._finished.by_chat.get(ancestor, {}).get((home, peer)):
+                    return link
+        return None
+
+    def peers(self, home: Home) -> Iterable[Any]:
+        return [*self._behind.peers(home), *self._finished.peers_of.get(home, ())]
+
+
+class Memory:
+    """One chat's links. Each is copied from behind when it is first touched."""
+
+    __slots__ = ("_behind", "_origins", "own")
+
+    def __init__(self, behind: Source) -> None:
+        self._behind = behind
+        self.own: Changes = {}
+        self._origins: Changes = {}
+
+    def find(self, home: Home, peer: Any) -> Link | None:
+        return self.own.get((home, peer)) or self._behind.find(home, peer)
+
+    def peers(self, home: Home) -> Iterable[Any]:
+        return dict.fromkeys([*self._behind.peers(home), *(peer for owner, peer in list(self.own) if owner is home)])
+
+    def link(self, home: Home, peer: Any) -> Link:
+        link = self.own.get((home, peer))
+        if link is None:
+            source = self._behind.find(home, peer) or Link()
+            self._origins[home, peer] = origin = source.snapshot(list(source.messages))
+            self.own[home, peer] = link = origin.snapshot(copied(origin.messages))
+        return link
+
+    def emptied(self, home: Home, peer: Any) -> Link:
+        self._origins.pop((home, peer), None)
+        link = self.own.setdefault((home, peer), Link())
+        link.messages.clear()
+        return link
+
+    def from_outside(self) -> Changes:
+        """The links that began as the agents had them, not as an earlier chat of the run left them."""
+        sources = ((pair, self._behind.find(*pair)) for pair in self._origins)
+        return {pair: self.own[pair] for pair, found in sources if found is None or found is OUTSIDE.find(*pair)}
+
+    def changes(self) -> Changes:
+        return {pair: link for pair, link in self.own.items() if link != self._origins.get(pair)}
+
+    def absorb(self, changes: Changes) -> None:
+        for (home, peer), link in changes.items():
+            self.emptied(home, peer).take(link, link.messages)
+
+    def publish_appended(self) -> None:
+        """Publish a call that was no chat of its own, keeping what others appended to its links meanwhile."""
+        changes = self.changes()
+        for pair, link in changes.items():
+            origin, latest = self._origins.get(pair), OUTSIDE.find(*pair)
+            if origin and latest and link.messages[: len(origin.messages)] == origin.messages:
+                link.messages[: len(origin.messages)] = latest.messages
+        publish(changes)
+
+
+def publish(changes: Changes) -> None:
+    """Show these links on their agents."""
+    peers: dict[Home, list[Any]] = {}
+    with _publishing:
+        now = next(_clock)
+        for (home, peer), link in changes.items():
+            shown = home.links.setdefault(peer, Link())
+            shown.take(link, link.messages)
+            shown.published_at = now
+            if link.listed:
+                peers.setdefault(home, []).append(peer)
+    for home, latest in peers.items():
+        home.keep_alive(latest)
+
+
+def by_names(changes: Changes) -> Histories:
+    return {(home.name, peer.name): copied(link.messages) for (home, peer), link in changes.items() if link.listed}

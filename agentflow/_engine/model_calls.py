@@ -1,0 +1,138 @@
+"""One model call as an effect: budgeted, streamed, charged and recorded."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from dataclasses import replace
+from typing import Any, Literal
+
+from .._values.budget import DEFAULT_OUTPUT_LIMIT
+from .._values.calls import Attempt, CallWatcher, ModelReply, ModelRequest
+from .._values.errors import BudgetExceeded, ModelError
+from .._values.events import CallCost, Retry, Token
+from .._values.messages import copied
+from .._values.records import Charge
+from .._values.usage import Usage
+from .effects import Step, perform
+from .participant import Client
+from .place import Tally, current
+from .spending import reserved_usage
+
+_RECORDED = ("message", "finish_reason", "native", "alternatives", "config_index")
+
+
+async def call_model(client: Client, agent: str, request: ModelRequest, cache: Any = None) -> ModelReply:
+    place = current()
+    live: list[ModelReply] = []
+
+    async def work(step: Step) -> dict[str, Any]:
+        watcher = _Watcher(client, agent, step)
+        reply = await client._models.complete(request, watcher, cache=cache, scope=place.chat.run.scope)
+        watcher.finish(reply)
+        live.append(reply)
+        if not place.chat.journal.is_stored:
+            return {}
+        return {name: copied(value) for name in _RECORDED if (value := getattr(reply, name))}
+
+    parts = {"messages": request.messages, "output_type": request.output_schema, "agent": agent}
+    if place.chat.journal.is_stored:
+        parts |= client._models.identity(request)
+    with place.moved(tally=Tally(place.tally)) as inside:
+        recorded = await perform("model", agent, parts, work)
+    if live:
+        return live[0]
+    calls = inside.tally.calls
+    return ModelReply(usage=calls[-1][1] if calls else Usage(""), **copied(recorded))
+
+
+class _Watcher(CallWatcher):
+    def __init__(self, client: Client, agent: str, step: Step) -> None:
+        self._client, self._agent, self._step = client, agent, step
+        self._place = current()
+        self._chat, self._run = self._place.chat, self._place.chat.run
+        self._began = time.monotonic()
+        self._reserved = Charge("", self._chat.id, agent, "reserved", Usage(""))
+        self._limit: int | None = None
+        self.wants_tokens = self._run.wants_tokens
+
+    async def starting(self, attempt: Attempt) -> int | None:
+        run = self._run
+        run.raise_if_halted()
+        self._reserved = charge = Charge(
+            run.new_charge_id(), self._chat.id, self._agent, "reserved", Usage(attempt.model)
+        )
+        try:
+            grant = await run.account.reserve(run.log, charge, attempt.quote, run.raise_if_halted)
+        except asyncio.CancelledError:
+            self.failed(possibly_billed=False)  # the store may hold the reservation by now
+            raise
+        self._reserved = replace(charge, usage=reserved_usage(attempt.model, attempt.quote, grant))
+        self._limit = grant.output_limit
+        return grant.output_limit
+
+    def succeeded(self, usage: Usage) -> None:
+        self._count(usage)
+        # It commits with the reply, so that no crash leaves a paid call without its answer.
+        self._step.records.append(self._settled("paid", usage))
+
+    def failed(self, *, possibly_billed: bool) -> None:
+        worst = self._reserved.usage
+        kind: Literal["possibly_billed", "failed"] = "possibly_billed" if possibly_billed else "failed"
+        self._run.post(self._settled(kind, worst if possibly_billed else Usage(worst.model)))
+
+    async def token(self, text: str) -> None:
+        chat = self._chat
+        if not chat.silent:
+            await self._run.console.token(chat.id, text)
+        if self.wants_tokens:
+            self._run.announce(Token(chat_id=chat.id, call_id=self._step.key, agent=self._agent, text=text))
+            await self._run.make_room()
+
+    def retrying(self, error: ModelError, delay: float) -> None:
+        event = Retry(chat_id=self._chat.id, call_id=self._step.key, agent=self._agent, error=str(error), delay=delay)
+        self._run.post(*self._step.records, event)
+        self._step.records.clear()
+
+    def finish(self, reply: ModelReply) -> None:
+        usage = reply.usage
+        if usage.cached:
+            self._count(usage)
+            self._step.records.append(Charge(self._run.new_charge_id(), self._chat.id, self._agent, "cached", usage))
+        self._step.records.append(self._cost_event(reply))
+        if reply.finish_reason == "length":
+            if self._limit is not None and self._limit < DEFAULT_OUTPUT_LIMIT:
+                raise BudgetExceeded(
+                    f"The budget left room for {self._limit} tokens of reply, and {self._agent!r} needed more. "
+                    "A stored run resumes with a larger budget."
+                )
+            self._place.tally.add(Tally(truncated=True))
+
+    def _count(self, usage: Usage) -> None:
+        self._client._count(usage)
+        self._place.tally.add(Tally(calls=[(self._agent, usage)]))
+
+    def _settled(self, kind: Literal["paid", "failed", "possibly_billed"], usage: Usage) -> Charge:
+        charge = Charge(self._reserved.id, self._chat.id, self._agent, kind, usage)
+        self._run.account.settle(charge)
+        return charge
+
+    def _cost_event(self, reply: ModelReply) -> CallCost:
+        usage = reply.usage
+        return CallCost(
+            chat_id=self._chat.id,
+            call_id=self._step.key,
+            agent=self._agent,
+            provider=reply.provider,
+            model=usage.model,
+            prompt_tokens=usage.prompt_tokens,
+            completion_tokens=usage.completion_tokens,
+            cache_read_tokens=usage.cache_read_tokens,
+            cache_write_tokens=usage.cache_write_tokens,
+            reasoning_tokens=usage.reasoning_tokens,
+            usd=usage.cost,
+            cached=usage.cached,
+            seconds=time.monotonic() - self._began,
+            finish_reason=reply.finish_reason,
+            response_id=reply.response_id,
+        )

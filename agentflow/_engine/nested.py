@@ -1,0 +1,77 @@
+"""Queues inside a chat. They run on the same scheduler, and count towards that chat's cost and journal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .._values.messages import Message
+from .._values.results import ChatId, ChatResult
+from .options import Options
+from .overrides import call_user
+from .participant import Participant
+from .place import current
+from .plan import Plan, Queue, check_models, make_plan
+from .queue_pass import QueuePass
+from .replies import Reply
+from .scheduler import Scheduler, Suspended
+
+
+async def run_nested(plan: Plan, options: Options) -> dict[ChatId, ChatResult]:
+    place = current()
+    check_models(plan)
+    chats = QueuePass(place.chat.run, plan, is_async=place.is_async, parent=place)
+    limit = options.max_concurrency or place.chat.run.options.chat_limit
+    scheduler = Scheduler(plan.graph, chats.run_chat, limit=limit, on_error=options.on_error)
+    try:
+        await scheduler.run()
+    finally:
+        # In the graph's order, not that of ending, which would differ in a replay.
+        place.chat.memory.absorb(chats.finished.merged(plan.graph.order))
+    if scheduler.waiting:
+        raise Suspended(scheduler.open_questions)
+    return plan.by_id(scheduler.results)
+
+
+class NestedReply:
+    """The reply function that `register_nested_chats` adds."""
+
+    def __init__(self, queue: Queue, own_reply: Callable[..., Any] | None, is_async: bool) -> None:
+        self.queue, self._own_reply, self._is_async = queue, own_reply, is_async
+
+    async def __call__(
+        self, recipient: Participant, messages: list[Message], sender: Any = None, config: Any = None
+    ) -> Any:
+        if self._own_reply is not None:
+            return await call_user(self._own_reply, self.queue, recipient, messages, sender, config)
+        return await summary_from_nested_chats(self.queue, recipient, messages, sender, config, self._is_async)
+
+    def agents(self) -> list[Participant]:
+        named = (keys.get(side) for keys in self.queue for side in ("sender", "recipient"))
+        return [agent for agent in named if agent is not None and hasattr(agent, "_home")]
+
+
+async def summary_from_nested_chats(
+    queue: Queue, recipient: Participant, messages: list[Message], sender: Any, config: Any, is_async: bool
+) -> Reply:
+    to_run = await chats_to_run(queue, recipient, messages, sender, config)
+    results = await run_nested(make_plan(to_run, is_async=is_async), Options())
+    done = [result for result in results.values() if result.status == "done"]
+    return True, done[-1].summary if done else None
+
+
+async def chats_to_run(
+    queue: Queue, recipient: Participant, messages: list[Message], sender: Any, config: Any
+) -> list[dict[str, Any]]:
+    """The first entry's default message is the one just received. An entry with no message is left out."""
+    to_run = []
+    for position, keys in enumerate(queue):
+        message = keys.get("message")
+        if message is None and position == 0:
+            content = messages[-1].get("content")
+            message = {"content": content} if isinstance(content, list) else content
+        elif callable(message):
+            message = await call_user(message, recipient, messages, sender, config)
+        if message:
+            to_run.append({**keys, "sender": keys.get("sender") or recipient, "message": message})
+    return to_run

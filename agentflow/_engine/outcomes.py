@@ -1,0 +1,95 @@
+"""Recording how a queue's chat began and ended, and squaring that with an earlier attempt."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .._values.events import ChatEnded, ChatStarted
+from .._values.records import ChatRecord, Forget, Record, RecordedChat
+from .._values.results import ChatId, ChatResult
+from .._values.usage import cost_of, total_tokens
+from .entry import Entry
+from .journal import Journal, digest
+from .memory import by_names
+from .place import Chat
+from .run import Run
+
+
+async def recorded_journal(run: Run, chat_id: ChatId, *, begun: bool) -> Journal:
+    if run.log is None:
+        return Journal(chat_id)
+    recorded = RecordedChat() if run.is_new and not begun else await run.log.recorded(chat_id)
+    return Journal(chat_id, recorded, run.options.on_change)
+
+
+def record_start(chat: Chat, entry: Entry) -> None:
+    journal, on_change = chat.journal, chat.run.options.on_change
+    if on_change != "rerun" and journal.earlier is not None and journal.earlier.stop_reason == "when":
+        raise journal.departure("`when`")
+    if not journal.is_final:
+        chat.run.post(ChatStarted(chat_id=chat.id, sender=entry.sender.name, recipient=entry.recipient.name))
+
+
+def record_cancellation(chat: Chat) -> None:
+    run = chat.run
+    if not chat.journal.is_final and not (run.host and run.host.leaving):
+        paid = cost_of(usage for _, usage in chat.tally.calls)["usage_excluding_cached_inference"]
+        run.post(ChatEnded(chat_id=chat.id, status="cancelled", tokens=total_tokens(paid), usd=paid["total_cost"]))
+
+
+def settle(chat: Chat, result: ChatResult) -> ChatResult:
+    """Record the result, unless the chat has one that stands."""
+    run, journal, earlier = chat.run, chat.journal, chat.journal.earlier
+    if journal.is_final and earlier is not None:
+        result = _standing_result(chat, result, earlier)
+        run.console.observe(_ended(result))
+        return result
+    if earlier is not None and earlier.status == "skipped" and earlier.stop_reason == result.stop_reason:
+        run.console.observe(_ended(result))
+        return result
+    records: list[Record] = [_ended(result)]
+    if run.log is not None:
+        histories = by_names(chat.memory.changes()) if run.host and run.host.shares_run else None
+        # Callbacks of later chats get the result too, perhaps before it is written.
+        records.insert(0, ChatRecord(replace(result, chat_history=list(result.chat_history)), histories))
+        if result.status == "done" and (unreached := journal.unreached()):
+            records.append(Forget(chat.id, [effect.key for effect in unreached]))
+    run.post(*records)
+    return result
+
+
+def _standing_result(chat: Chat, replayed: ChatResult, earlier: ChatResult) -> ChatResult:
+    if replayed is earlier or replayed.status == "failed":
+        return replayed
+    if chat.run.options.on_change == "raise":
+        if replayed.status == "skipped":
+            raise chat.journal.changed("`when`")
+        if _gist(replayed.chat_history[:1]) != _gist(earlier.chat_history[:1]):
+            raise chat.journal.changed("message")
+        if unreached := chat.journal.unreached():
+            raise chat.journal.changed(f"number of {unreached[0].kind} calls")
+    if _gist(replayed.chat_history) == _gist(earlier.chat_history) and digest(replayed.summary) == digest(
+        earlier.summary
+    ):
+        return replayed
+    return replace(earlier, output=earlier.output if replayed.output is None else replayed.output)
+
+
+def _gist(history: list[dict[str, object]]) -> str:
+    return digest([(m.get("name"), content if isinstance(content := m.get("content"), str) else "") for m in history])
+
+
+def _ended(result: ChatResult) -> ChatEnded:
+    paid = result.cost["usage_excluding_cached_inference"]
+    return ChatEnded(
+        chat_id=result.chat_id,
+        status=result.status,
+        stop_reason=result.stop_reason,
+        error=None if result.error is None else described(result.error),
+        tokens=total_tokens(paid),
+        usd=paid["total_cost"],
+    )
+
+
+def described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

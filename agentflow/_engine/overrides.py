@@ -1,0 +1,51 @@
+"""Calling an agent's method as it is now: ours runs as a coroutine, an override crosses the bridge."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from functools import cache
+from typing import Any, TypeVar
+
+from .._services.bridge import call
+from .place import current
+
+C = TypeVar("C", bound=type)
+Stock = Callable[..., Awaitable[Any]]
+
+_stock: set[object] = set()
+
+
+def stock_methods(cls: C) -> C:
+    """Mark a facade's methods as ours: each only wraps an engine function, which can be awaited directly."""
+    _stock.update(member for member in vars(cls).values() if inspect.isfunction(member))
+    return cls
+
+
+def own_method(agent: object, name: str) -> Callable[..., Any] | None:
+    """The user's version of exactly this method, from a subclass or a patch, if there is one."""
+    method = getattr(agent, name, None)
+    is_stock = getattr(method, "__func__", None) in _stock and getattr(method, "__self__", None) is agent
+    return None if is_stock else method
+
+
+def override(agent: object, name: str) -> Callable[..., Any] | None:
+    """An async chat prefers the `a_` twin, and falls back to the plain one."""
+    return (own_method(agent, _async_twin(name)) if current().is_async else None) or own_method(agent, name)
+
+
+@cache
+def _async_twin(name: str) -> str:
+    return f"_a{name}" if name.startswith("_") else f"a_{name}"
+
+
+def invoke(agent: object, stock: Stock, /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
+    """An engine function has the name of the method that wraps it."""
+    method = override(agent, stock.__name__)
+    return stock(agent, *args, **kwargs) if method is None else call_user(method, *args, **kwargs)
+
+
+async def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the user's code, once all that it may act on is durable."""
+    await current().chat.run.flush()
+    return await call(function, *args, **kwargs)

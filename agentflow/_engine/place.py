@@ -1,0 +1,141 @@
+"""Where in a run the current code is. It travels in a context variable, through tasks and callbacks."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar, Token
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .._values.messages import Message
+from .._values.results import ChatId
+from .._values.usage import Usage
+from .journal import Journal, Lane
+from .memory import NOBODY, OUTSIDE, Home, Link, Memory, Outside
+
+if TYPE_CHECKING:
+    from .entry import Entry
+    from .run import Run
+
+
+@dataclass(slots=True)
+class Tally:
+    """The model calls and human answers of a chat or an effect. They count for all that encloses it too."""
+
+    outer: Tally | None = None
+    calls: list[tuple[str, Usage]] = field(default_factory=list)
+    """Each with its agent's name."""
+    answers: list[str] = field(default_factory=list)
+    truncated: bool = False
+
+    def add(self, inner: Tally) -> None:
+        tally: Tally | None = self
+        while tally is not None:
+            tally.calls += inner.calls
+            tally.answers += inner.answers
+            tally.truncated |= inner.truncated
+            tally = tally.outer
+
+
+@dataclass(slots=True, eq=False)
+class Chat:
+    """All the state of one chat. A `send` or `generate_reply` outside any chat gets one with no entry."""
+
+    run: Run
+    entry: Entry | None
+    journal: Journal
+    memory: Memory
+    tally: Tally
+    parent: Chat | None = None
+    depth: int = 0
+    silent: bool = False
+    is_wrapper: bool = False
+    """It only calls an overridden `initiate_chat`, so the chat inside it is the real one."""
+    stop_reason: str | None = None
+    output: list[Any] = field(default_factory=list)
+    """The latest valid answer for an `output_type`, if there is one."""
+    reasoning: dict[tuple[Home, str], list[dict[str, Any] | None]] = field(default_factory=dict)
+    """Providers' own state for each reply. It stays out of the messages, so no other agent can get it."""
+    recent: list[Message] = field(default_factory=list)
+    """The last few messages, to show with a question."""
+    replaying: bool = False
+    """The latest message was sent before, in an earlier attempt."""
+    ended: bool = False
+
+    @property
+    def id(self) -> ChatId:
+        """The id of the run's entry that this chat is, or is nested in."""
+        return self.journal.chat_id
+
+
+@dataclass(slots=True)
+class Place:
+    """`with place:` makes it the current one."""
+
+    chat: Chat
+    lane: Lane
+    tally: Tally
+    is_async: bool
+    can_unwind: bool = True
+    """False inside a tool or a user's own task, which a replay could not safely get back into."""
+    _token: Token[Place | None] | None = None
+
+    def moved(self, *, lane: Lane | None = None, tally: Tally | None = None, can_unwind: bool = True) -> Place:
+        return Place(self.chat, lane or self.lane, tally or self.tally, self.is_async, self.can_unwind and can_unwind)
+
+    def branched(self, path: str) -> Place:
+        """Call this in the task that will work in the new lane."""
+        return self.moved(lane=Lane(path))
+
+    def __enter__(self) -> Place:
+        self._token = _place.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self._token is not None
+        _place.reset(self._token)
+
+
+_place: ContextVar[Place | None] = ContextVar("agentflow_place", default=None)
+
+
+def current() -> Place:
+    place = _place.get()
+    assert place is not None, "the engine runs only inside a chat"
+    return place
+
+
+def here() -> Place | None:
+    """None outside any chat, also in a task that has outlived the run that started it."""
+    place = _place.get()
+    return None if place is None or place.chat.run.ended else place
+
+
+def enclosing_run() -> Run | None:
+    """Also an ended one: what its stray tasks do must stay as private as the run was."""
+    place = _place.get()
+    return place and place.chat.run
+
+
+def leave_any_chat() -> None:
+    """For a task that serves a run without being a part of any chat."""
+    _place.set(None)
+
+
+def memory() -> Memory | Outside:
+    place = _place.get()
+    if place is None or (place.chat.run.ended and not place.chat.run.has_private_history):
+        return OUTSIDE
+    chat = place.chat
+    while chat.ended and chat.parent is not None:
+        chat = chat.parent
+    return chat.memory
+
+
+def link(home: Home, peer: Any) -> Link:
+    return memory().link(home, NOBODY if peer is None else peer)
+
+
+def transcript(home: Home, peer: Any) -> list[Message]:
+    found = link(home, peer)
+    found.listed = True
+    return found.messages

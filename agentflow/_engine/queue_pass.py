@@ -1,0 +1,165 @@
+"""One pass through a queue: for each entry, a chat of its own that ends in a result."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import anyio
+
+from .._services.bridge import sparing_the_caller
+from .._values.errors import CONTROL_ERRORS, ChatTimeout
+from .._values.messages import copied
+from .._values.results import ChatResult
+from .._values.usage import cost_of
+from .conversation import converse
+from .entry import Entry
+from .journal import Journal, KeepRecorded, Lane
+from .memory import OUTSIDE, Finished, Memory, Predecessors, Source
+from .outcomes import record_cancellation, record_start, recorded_journal, settle
+from .overrides import call_user, override
+from .place import Chat, Place, Tally
+from .plan import Plan
+from .run import Run
+from .scheduler import BLOCKED, Skip
+
+
+class QueuePass:
+    """Its `run_chat` is what a scheduler calls. With a `parent`, the queue is nested in that chat."""
+
+    def __init__(self, run: Run, plan: Plan, *, is_async: bool, parent: Place | None = None) -> None:
+        self.finished = Finished(plan.graph)
+        self._run, self._plan, self._is_async, self._parent = run, plan, is_async, parent
+        self._begun: set[int] = set()
+        self._path, self._can_unwind = "", True
+        if parent is not None:
+            openings = [(e.recipient.name, None if callable(e.message) else e.message) for e in plan.entries]
+            self._path = parent.lane.branch("chats", openings)
+            self._can_unwind = parent.can_unwind and parent.lane.in_order
+
+    async def run_chat(self, index: int, skip: Skip, results: Mapping[int, ChatResult]) -> ChatResult:
+        if self._parent is not None:
+            return await self._attempt(self._new_chat(index, self._parent.chat.journal), index, skip, results)
+        entry = self._plan.entries[index]
+        journal = await recorded_journal(self._run, entry.chat_id, begun=index in self._begun)
+        self._begun.add(index)
+        chat = self._new_chat(index, journal)
+        try:
+            with _warning_of_overlap(entry) if not (entry.clear_history or self._is_private) else nullcontext():
+                result = await self._attempt(chat, index, skip, results)
+        except KeepRecorded:
+            assert journal.earlier is not None
+            result = journal.earlier
+        except (asyncio.CancelledError, *CONTROL_ERRORS):
+            record_cancellation(chat)
+            raise
+        return settle(chat, result)
+
+    @property
+    def _is_private(self) -> bool:
+        return self._run.has_private_history
+
+    def _new_chat(self, index: int, journal: Journal) -> Chat:
+        entry, parent = self._plan.entries[index], self._parent
+        if parent is None:
+            behind: Source = self._run.beginning if entry.clear_history or self._is_private else OUTSIDE
+            memory = Memory(Predecessors(self.finished, index, behind))
+            return Chat(self._run, entry, journal, memory, Tally(), silent=entry.silent or bool(self._run.host))
+        outer = parent.chat
+        memory = Memory(Predecessors(self.finished, index, outer.memory))
+        depth = outer.depth + (not outer.is_wrapper)
+        return Chat(self._run, entry, journal, memory, Tally(parent.tally), outer, depth, entry.silent or outer.silent)
+
+    async def _attempt(self, chat: Chat, index: int, skip: Skip, results: Mapping[int, ChatResult]) -> ChatResult:
+        entry = self._plan.entries[index]
+        lane = Lane(self._path and f"{self._path}/{index}")
+        try:
+            with Place(chat, lane, chat.tally, self._is_async, self._can_unwind):
+                if reason := await self._reason_to_skip(index, skip, results):
+                    result = ChatResult(status="skipped", stop_reason=reason)
+                else:
+                    if chat.parent is None:
+                        record_start(chat, entry)
+                    result = await self._within_time(chat, entry, self._context(index, results))
+        except CONTROL_ERRORS:
+            raise
+        except Exception as error:
+            if not self._plan.lone:
+                error.add_note(f"In chat {entry.chat_id!r} ({entry.sender.name} to {entry.recipient.name}).")
+            link = chat.memory.own.get((entry.sender._home, entry.recipient))
+            history = copied(link.messages) if link else []
+            result = ChatResult(chat_history=history, status="failed", error=error, stop_reason="error")
+        finally:
+            chat.ended = True
+        self.finished.add(index, chat.memory.changes())
+        result.chat_id, result.run_id = entry.chat_id, self._run.public_id
+        result.cost = cost_of(usage for _, usage in chat.tally.calls)
+        result.human_input, result.truncated = list(chat.tally.answers), chat.tally.truncated
+        return result
+
+    async def _reason_to_skip(self, index: int, skip: Skip, results: Mapping[int, ChatResult]) -> str | None:
+        if skip is not None:
+            return BLOCKED if skip == "blocked" else "prerequisites_skipped"
+        graph, when = self._plan.graph, self._plan.entries[index].when
+        if when is None:
+            return None
+        verdict = when({graph.ids[earlier]: results[earlier] for earlier in graph.sources(index)})
+        return None if (await verdict if inspect.isawaitable(verdict) else verdict) else "when"
+
+    def _context(self, index: int, results: Mapping[int, ChatResult]) -> dict[str, Any]:
+        context = dict(self._plan.entries[index].context)
+        if self._plan.lone:
+            del context["sender"]
+        else:
+            context["carryover"] = self._plan.carryover(index, results)
+        if (inputs := self._plan.inputs or self._run.options.inputs) is not None:
+            context.setdefault("inputs", copied(dict(inputs)))
+        return context
+
+    async def _within_time(self, chat: Chat, entry: Entry, context: dict[str, Any]) -> ChatResult:
+        if entry.timeout is None:
+            return await self._converse(chat, entry, context)
+        with anyio.move_on_after(entry.timeout), sparing_the_caller():
+            return await self._converse(chat, entry, context)
+        raise ChatTimeout(f"Chat {entry.chat_id!r} ran past its timeout of {entry.timeout:g} s.")
+
+    async def _converse(self, chat: Chat, entry: Entry, context: dict[str, Any]) -> ChatResult:
+        method = None if self._plan.lone else override(entry.sender, "initiate_chat")
+        if method is None:
+            return await converse(entry, context)
+        chat.is_wrapper = True
+        keywords = {key: value for key, value in context.items() if key not in ("sender", "timeout", "when", "inputs")}
+        result: ChatResult = await call_user(method, **entry.arguments(), **keywords)
+        return replace(result)
+
+
+_continuing: Counter[frozenset[int]] = Counter()
+_continuing_lock = threading.Lock()
+
+
+@contextmanager
+def _warning_of_overlap(entry: Entry) -> Iterator[None]:
+    pair = frozenset((id(entry.sender), id(entry.recipient)))
+    with _continuing_lock:
+        _continuing[pair] += 1
+        overlaps = _continuing[pair] > 1
+    try:
+        if overlaps:
+            warnings.warn(
+                f"Several chats between {entry.sender.name!r} and {entry.recipient.name!r} have clear_history=False "
+                "at once, and each continues the latest, whoever had it. Pass `session=` to keep them apart.",
+                stacklevel=2,
+            )
+        yield
+    finally:
+        with _continuing_lock:
+            _continuing[pair] -= 1
+            if not _continuing[pair]:
+                del _continuing[pair]

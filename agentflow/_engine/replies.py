@@ -1,0 +1,112 @@
+"""Finding an agent's reply: its reply functions are tried in order until one says that its answer is final."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from .._services.bridge import is_async
+from .._values.errors import ConfigAssertion, ConfigError, SenderRequired
+from .._values.messages import Message
+from .hooks import process_all_messages_before_reply, process_last_received_message, update_agent_state_before_reply
+from .overrides import Stock, call_user, invoke, override
+from .participant import Participant, ReplyEntry
+from .place import current, transcript
+
+Reply = tuple[bool, Any]
+NO_REPLY: Reply = (False, None)
+PLACEHOLDER = "_placeholder"
+"""Marks the stock `a_` entries. They only keep AutoGen's positions: their plain twins do the work."""
+
+_stock_replies: dict[int, Stock] = {}
+
+
+def mark_stock_reply(stock: Stock, *methods: Callable[..., Any]) -> None:
+    """These methods only wrap `stock`, which can be awaited in their place."""
+    _stock_replies.update((id(method), stock) for method in methods)
+
+
+async def generate_reply(
+    agent: Participant,
+    messages: list[Message] | None = None,
+    sender: Any = None,
+    exclude: Collection[Callable[..., Any]] | None = None,
+    **_: Any,
+) -> Any:
+    if messages is None and sender is None:
+        raise ConfigAssertion("generate_reply needs `messages` or a `sender`.")
+    read = messages_or_transcript(agent, messages, sender)
+    await update_agent_state_before_reply(agent, read)
+    read = await invoke(agent, process_last_received_message, read)
+    read = await invoke(agent, process_all_messages_before_reply, read)
+    entries = tuple(agent._settings.reply_entries)
+    for entry in entries:
+        if PLACEHOLDER in entry or (exclude and entry["reply_func"] in exclude):
+            continue
+        if entry.get("ignore_async_in_sync_chat") and not current().is_async and is_async(entry["reply_func"]):
+            continue
+        if matches(entry["trigger"], sender):
+            is_final, reply = await _try(agent, entry, entries, read, sender)
+            if is_final:
+                return reply
+    return _default_reply(agent)
+
+
+async def _try(
+    agent: Participant, entry: ReplyEntry, entries: Collection[ReplyEntry], messages: list[Message], sender: Any
+) -> Reply:
+    function, config = entry["reply_func"], entry["config"]
+    stock = _stock_replies.get(id(function))
+    if stock is None:
+        outcome = await call_user(function, agent, messages=messages, sender=sender, config=config)
+    elif (method := override(agent, stock.__name__)) and not _is_registered(method, entries):
+        outcome = await call_user(method, messages=messages, sender=sender, config=config)
+    else:
+        outcome = await stock(agent, messages, sender, config)
+    if not (isinstance(outcome, tuple | list) and len(outcome) == 2):
+        name = getattr(function, "__name__", repr(function))
+        raise TypeError(f"The reply function {name} must return (final, reply), not {outcome!r:.80}.")
+    return outcome[0], outcome[1]
+
+
+def _is_registered(method: Any, entries: Collection[ReplyEntry]) -> bool:
+    return any(entry["reply_func"] is getattr(method, "__func__", method) for entry in entries)
+
+
+def _default_reply(agent: Participant) -> Any:
+    chat = current().chat
+    if chat.output and chat.entry is not None and agent is chat.entry.sender and not agent._default_auto_reply:
+        # A typed answer cannot hold a stop word, and this side has nothing to add.
+        chat.stop_reason = "output"
+        return None
+    return agent._default_auto_reply
+
+
+def messages_or_transcript(agent: Participant, messages: list[Message] | None, sender: Any) -> list[Message]:
+    return transcript(agent._home, sender) if messages is None else messages
+
+
+def matches(trigger: Any, sender: Any) -> bool:
+    if trigger is None:
+        return sender is None
+    if isinstance(trigger, list):
+        return any(matches(part, sender) for part in trigger)
+    if isinstance(trigger, type):
+        # The first test spares a slow check against a protocol.
+        return trigger in type(sender).__mro__ or isinstance(sender, trigger)
+    if isinstance(trigger, str):
+        if sender is None:
+            raise SenderRequired
+        return bool(trigger == sender.name)
+    if hasattr(trigger, "generate_reply"):
+        return bool(trigger == sender)
+    if callable(trigger):
+        verdict = trigger(sender)
+        if verdict not in (True, False):
+            raise ConfigAssertion(f"A trigger must return True or False, not {verdict!r:.80}.")
+        return bool(verdict)
+    raise bad_trigger(trigger)
+
+
+def bad_trigger(trigger: object) -> ConfigError:
+    return ConfigError(f"A trigger is a class, a name, an agent, a callable or a list of them, not {trigger!r:.80}.")

@@ -1,0 +1,146 @@
+"""What all the chats of one run share."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .._services.console import Console
+from .._services.observers import observers
+from .._values.events import BaseEvent
+from .._values.records import Record, RunLog
+from .feed import Feed
+from .memory import Home, Outside, Private, Source
+from .options import Options
+from .participant import Settings
+from .spending import Account
+
+
+@dataclass(slots=True)
+class Host:
+    """A `Runtime`'s or a worker's say in a run. Its questions are durable, and nothing of it reaches the agents."""
+
+    flow: str
+    on_event: Callable[[BaseEvent], None]
+    """Gets tokens, and stored events once they are committed. It is quick, and may be called on any thread."""
+    question_timeout: float | None = None
+    shares_run: bool = False
+    """Other processes run the other chats, and need each one's transcripts from the store."""
+    leaving: bool = False
+    """Set this before cancelling, to leave the run for another owner instead of ending it."""
+
+
+class Run:
+    def __init__(self, options: Options, console: Console, host: Host | None = None, outer: Run | None = None) -> None:
+        self.id = options.run_id or uuid.uuid4().hex[:16]
+        self.options = options
+        self.console = console
+        self.host = host
+        self.scope: str | None = options.scope or (outer.scope if outer else None)
+        self.has_private_settings: bool = bool(host or self.scope or (outer and outer.has_private_settings))
+        self.has_private_history: bool = bool(
+            self.has_private_settings or options.session or (outer and outer.has_private_history)
+        )
+        self.beginning: Source = Private({}) if self.has_private_history else Outside.now()
+        self.log: RunLog | None = None
+        self.is_new = True
+        """No earlier attempt has left anything to replay."""
+        self.is_closed = False
+        """It was done before, so this attempt only reads it back."""
+        self.ended = False
+        self.feed = Feed(options.on_event) if options.on_event else None
+        self.account = Account(options.budget)
+        self._outer = outer
+        self._settings: dict[Home, Settings] = {}
+        self._halted_by: BaseException | None = None
+        self._seq = 0
+        self._numbering = threading.Lock()
+        self._charges = itertools.count(1)
+        self._attempt = uuid.uuid4().hex[:12]
+
+    def attach(self, log: RunLog) -> None:
+        self.log, self._seq, self.is_new = log, log.last_seq, log.earlier is None
+        log.on_commit = self._committed
+
+    @property
+    def public_id(self) -> str | None:
+        """An id that nobody chose and no store knows would name nothing."""
+        return self.id if self.log or self.options.run_id else None
+
+    @property
+    def wants_messages(self) -> bool:
+        return bool(self.log or self.feed or observers)
+
+    @property
+    def wants_tokens(self) -> bool:
+        return bool(self.host or self.feed)
+
+    def settings_of(self, home: Home, shared: Settings) -> Settings:
+        if home not in self._settings:
+            inherits = self._outer is not None and self._outer.has_private_settings
+            source = self._outer.settings_of(home, shared) if self._outer and inherits else shared
+            self._settings[home] = source.private_copy()
+        return self._settings[home]
+
+    def adopt(self, home: Home, settings: Settings) -> None:
+        """An agent that is built inside this run needs no copy: no other run has it yet."""
+        self._settings[home] = settings
+
+    def new_charge_id(self) -> str:
+        return f"{self._attempt}-{next(self._charges)}"
+
+    def halt(self, error: BaseException) -> None:
+        """Start no more effects. Those in flight may finish, since they are paid for already."""
+        self._halted_by = self._halted_by or error
+
+    def raise_if_halted(self) -> None:
+        if self._halted_by is not None:
+            raise self._halted_by
+
+    def post(self, *records: Record) -> None:
+        """Store these records together, and tell the observers of the events among them."""
+        events = [record for record in records if isinstance(record, BaseEvent)]
+        for event in events:
+            self.observe(event)
+        if self.log is not None:
+            if records:
+                self.log.post(*records)
+        elif self.feed is not None:
+            with self._numbering:
+                for event in events:
+                    self._seq = event.seq = self._seq + 1
+                    self.feed.put(event)
+
+    def announce(self, event: BaseEvent) -> None:
+        """Tell of an event that is never stored."""
+        event.run_id, event.seq = self.id, self._seq
+        self._hand_over(event)
+
+    async def flush(self) -> None:
+        if self.log is not None:
+            await self.log.flush()
+
+    async def make_room(self) -> None:
+        if self.feed is not None:
+            await self.feed.make_room()
+
+    def observe(self, event: BaseEvent) -> None:
+        """Tell the console and the process's observers, which do not wait for a commit."""
+        event.run_id = self.id
+        self.console.observe(event)
+        for observer in observers:
+            observer(self, event)
+
+    def _committed(self, events: Sequence[BaseEvent]) -> None:
+        for event in events:
+            self._seq = event.seq
+            self._hand_over(event)
+
+    def _hand_over(self, event: BaseEvent) -> None:
+        if self.feed is not None:
+            self.feed.put(event)
+        if self.host is not None:
+            self.host.on_event(event)

@@ -1,0 +1,135 @@
+"""Runs a graph on an anyio task group: each chat starts the moment its own prerequisites end."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextvars import copy_context
+from functools import partial
+from typing import Literal, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+from .._values.errors import CONTROL_ERRORS
+from .._values.results import ChatResult
+from .graph import Graph, Outcome, Progress
+from .options import OnError
+
+T = TypeVar("T")
+
+Skip = Literal["blocked", "skipped"] | None
+RunChat = Callable[[int, Skip, Mapping[int, ChatResult]], Awaitable[ChatResult]]
+"""Runs or skips the chat at a position, given the results so far. A failure comes back as a result."""
+
+BLOCKED = "prerequisite_failed"
+
+
+class Suspended(BaseException):
+    """A chat unwinds to wait for a person, and is replayed when one answers. `except Exception` lets it pass."""
+
+    def __init__(self, question_ids: Collection[str]) -> None:
+        super().__init__()
+        self.question_ids = frozenset(question_ids)
+
+
+def outcome_of(result: ChatResult) -> Outcome:
+    return "blocked" if result.stop_reason == BLOCKED else result.status
+
+
+class Scheduler:
+    def __init__(self, graph: Graph, run_chat: RunChat, *, limit: int, on_error: OnError) -> None:
+        self.results: dict[int, ChatResult] = {}
+        """By position, in the order of ending."""
+        self.waiting: dict[int, frozenset[str]] = {}
+        self.someone_waits = asyncio.Event()
+        self._progress = Progress(graph)
+        self._run_chat, self._free, self._on_error = run_chat, limit, on_error
+        self._group: TaskGroup | None = None
+        self._error: BaseException | None = None
+        self._context = copy_context()
+
+    @property
+    def open_questions(self) -> set[str]:
+        return {question for questions in self.waiting.values() for question in questions}
+
+    @property
+    def is_running(self) -> bool:
+        return self._group is not None
+
+    async def run(self) -> None:
+        """Returns when every chat has ended or is held up by a question. Raises the first error as itself."""
+        try:
+            async with anyio.create_task_group() as self._group:
+                self._start_ready()
+        finally:
+            self._group = None
+        if self._error is not None:
+            raise self._error
+
+    def wake(self, answered: Collection[str]) -> None:
+        for chat in [chat for chat, questions in self.waiting.items() if not questions.isdisjoint(answered)]:
+            del self.waiting[chat]
+            self._progress.offer(chat)
+        if not self.waiting:
+            self.someone_waits.clear()
+        self._start_ready()
+
+    def _start_ready(self) -> None:
+        while self._group and self._free and self._error is None and (chat := self._progress.take()) is not None:
+            self._free -= 1
+            # A chat starts from the caller's context, not from that of the chat that ended.
+            self._context.run(self._group.start_soon, self._run_one, chat)
+
+    async def _run_one(self, chat: int) -> None:
+        try:
+            result = await self._run_chat(chat, self._progress.reason_to_skip(chat), self.results)
+        except Suspended as suspended:
+            self.waiting[chat] = suspended.question_ids
+            self.someone_waits.set()
+        except BaseException as error:
+            self._stop(error)
+            if isinstance(error, asyncio.CancelledError):
+                raise
+        else:
+            self.results[chat] = result
+            self._progress.finish(chat, outcome_of(result))
+            if result.error is not None and self._on_error == "raise":
+                self._stop(result.error)
+        self._free += 1
+        self._start_ready()
+
+    def _stop(self, error: BaseException) -> None:
+        self._error = self._error or error
+        if self._group is not None and not isinstance(error, CONTROL_ERRORS):
+            self._group.cancel_scope.cancel()
+
+
+async def run_together(jobs: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
+    """The jobs' values, in order. A pause or a control error lets the others finish; any other error stops them."""
+    if len(jobs) == 1:
+        return [await jobs[0]()]
+    values: dict[int, T] = {}
+    errors: list[BaseException] = []
+    questions: set[str] = set()
+
+    async def run_job(index: int, stop_others: Callable[[], None]) -> None:
+        try:
+            values[index] = await jobs[index]()
+        except Suspended as suspended:
+            questions.update(suspended.question_ids)
+        except BaseException as error:
+            errors.append(error)
+            if not isinstance(error, CONTROL_ERRORS):
+                stop_others()
+            if isinstance(error, asyncio.CancelledError):
+                raise
+
+    async with anyio.create_task_group() as group:
+        for index in range(len(jobs)):
+            group.start_soon(partial(run_job, index, group.cancel_scope.cancel))
+    if errors:
+        raise errors[0]
+    if questions:
+        raise Suspended(questions)
+    return [values[index] for index in range(len(jobs))]

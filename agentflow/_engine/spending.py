@@ -1,0 +1,92 @@
+"""Reserving a call's worst case before it, and settling after."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+
+import anyio
+
+from .._values.budget import Budget, Grant, Quote, Spend, admit
+from .._values.errors import BudgetExceeded, ConfigError
+from .._values.records import Charge, RunLog
+from .._values.usage import Usage
+
+POLL_SECONDS = 0.1
+"""How often a waiting call looks for what other runs and processes have settled."""
+
+
+class Account:
+    """One run's spending. With a store, the store keeps the figures, since other processes share them."""
+
+    def __init__(self, budget: Budget | None) -> None:
+        self._budget = budget
+        self._spent = Spend()
+        self._in_flight: dict[str, Spend] = {}
+        self._lock = threading.Lock()
+        self._loop = asyncio.get_running_loop()
+        self._turn = asyncio.Lock()
+        self._settled = asyncio.Event()
+
+    async def reserve(self, log: RunLog | None, charge: Charge, quote: Quote, check: Callable[[], None]) -> Grant:
+        """Wait until the call fits. `check` raises if the run has halted meanwhile."""
+        budget = self._budget
+        if budget is None:
+            grant = Grant(quote.worst_case(quote.output_limit) if log else Spend(), None)
+            if log is not None:
+                log.post(replace(charge, usage=reserved_usage(charge.usage.model, quote, grant)))
+                await log.flush()
+            return grant
+        if quote.price is None:
+            refuse_unpriced(budget, charge.usage.model)
+        attempt = partial(log.reserve, charge, budget, quote) if log else partial(self._admit, charge, budget, quote)
+        return await attempt() or await self._wait_for_room(attempt, check)
+
+    def settle(self, charge: Charge) -> None:
+        if self._budget is None:
+            return
+        usage = charge.usage
+        with self._lock:
+            if self._in_flight.pop(charge.id, None) is not None:
+                self._spent += Spend(usage.cost, usage.prompt_tokens + usage.completion_tokens, 1)
+        if asyncio.get_running_loop() is self._loop:
+            self._settled.set()
+
+    async def _admit(self, charge: Charge, budget: Budget, quote: Quote) -> Grant | None:
+        with self._lock:
+            grant = admit(budget, quote, self._spent, sum(self._in_flight.values(), Spend()))
+            if grant is not None:
+                self._in_flight[charge.id] = grant.reserved
+        return grant
+
+    async def _wait_for_room(self, attempt: Callable[[], Awaitable[Grant | None]], check: Callable[[], None]) -> Grant:
+        if asyncio.get_running_loop() is not self._loop:
+            raise BudgetExceeded(
+                "This call must wait for the budget that other calls hold, but a sync call inside an async "
+                "callback may be blocking them. Use the `a_` methods there."
+            )
+        # One waiter at a time asks, or each settled call would wake them all.
+        async with self._turn:
+            while True:
+                check()
+                self._settled.clear()
+                if grant := await attempt():
+                    return grant
+                with anyio.move_on_after(POLL_SECONDS):
+                    await self._settled.wait()
+
+
+def reserved_usage(model: str, quote: Quote, grant: Grant) -> Usage:
+    output_tokens = max(0, grant.reserved.tokens - quote.input_tokens)
+    return Usage(model, quote.input_tokens, output_tokens, grant.reserved.usd)
+
+
+def refuse_unpriced(budget: Budget, model: str) -> None:
+    if budget.usd is not None or budget.scope_usd_per_day is not None:
+        raise ConfigError(
+            f"A cap in dollars cannot hold, because the price of model {model!r} is unknown. "
+            "Give its config a `price`, or cap tokens instead."
+        )

@@ -1,0 +1,99 @@
+"""What a finished conversation comes to: its summary and its typed output."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from .._values.errors import ConfigAssertion, InvalidOutput
+from .._values.messages import Message, as_message, text_of
+from .entry import Entry
+from .model_replies import _generate_oai_reply_from_client, typed_reply
+from .overrides import call_user, invoke
+from .participant import Client, Participant
+from .place import current, transcript
+
+STOP_WORD = "TERMINATE"
+_OUTPUT_PROMPT = "Give the final answer of the conversation above, as JSON of the required form."
+
+
+async def summary_of(entry: Entry) -> Any:
+    method, sender, recipient = entry.summary_method, entry.sender, entry.recipient
+    if method is None:
+        return ""
+    arguments = dict(entry.summary_args or {})
+    arguments.setdefault("cache", entry.cache)
+    if callable(method):
+        return await call_user(method, sender, recipient, arguments)
+    if method == "reflection_with_llm":
+        return await reflection(sender, recipient, arguments)
+    return last_answer(sender, recipient) if method == "last_answer" else last_message(sender, recipient)
+
+
+def _group_messages(sender: Participant, recipient: Participant) -> list[Message] | None:
+    return recipient._group_messages() or sender._group_messages()
+
+
+def last_message(sender: Participant, recipient: Participant) -> str:
+    messages = _group_messages(sender, recipient) or transcript(recipient._home, sender)
+    return _without_stop_word(messages[-1].get("content")) if messages else ""
+
+
+def last_answer(sender: Participant, recipient: Participant) -> str:
+    if group := _group_messages(sender, recipient):
+        answers = [m for m in group[1:] if m.get("name") != sender.name and m.get("role") != "tool"]
+    else:
+        answers = [m for m in transcript(recipient._home, sender) if m.get("role") == "assistant"]
+    for answer in reversed(answers):
+        text = _without_stop_word(answer.get("content")).strip()
+        is_stop_word = not text.strip(" .!*`'\"\n") and STOP_WORD in text_of(answer.get("content"))
+        if text and not is_stop_word:
+            return text
+    return ""
+
+
+def _without_stop_word(content: Any) -> str:
+    if isinstance(content, list):
+        content = "\n".join(part["text"] for part in content if isinstance(part, dict) and "text" in part)
+    return text_of(content).replace(STOP_WORD, "")
+
+
+async def reflection(sender: Participant, recipient: Participant, arguments: dict[str, Any]) -> Any:
+    prompt = arguments.get("summary_prompt")
+    role = arguments.get("summary_role") or "user"
+    request = {"role": role, "content": sender.DEFAULT_SUMMARY_PROMPT if prompt is None else prompt}
+    author = _author(sender, recipient)
+    if author is None:
+        raise ConfigAssertion("summary_method='reflection_with_llm' needs a model, and neither agent has one.")
+    messages = [*_conversation(sender, recipient), request]
+    reply = await invoke(author[0], _generate_oai_reply_from_client, author[1], messages, arguments.get("cache"))
+    return text_of(as_message(reply or "").get("content"))
+
+
+async def output_of(entry: Entry) -> Any:
+    """The recipient's last valid answer. If it gave none, as a group does not, a model is asked for one."""
+    chat, wanted = current().chat, entry.output_type
+    if wanted is None:
+        return None
+    if not chat.output:
+        with suppress(ValueError):
+            return wanted.parse(last_answer(entry.sender, entry.recipient))
+        if author := _author(entry.sender, entry.recipient):
+            request = {"role": "user", "content": _OUTPUT_PROMPT}
+            await typed_reply(*author, [*_conversation(entry.sender, entry.recipient), request], wanted)
+    if not chat.output:
+        raise InvalidOutput(f"Chat {entry.chat_id!r} ended with no answer of its `output_type`.")
+    return chat.output[0]
+
+
+def _conversation(sender: Participant, recipient: Participant) -> list[Message]:
+    return sender._group_messages() or recipient.chat_messages_for_summary(sender)
+
+
+def _author(sender: Participant, recipient: Participant) -> tuple[Participant, Client] | None:
+    """The recipient, the sender, or else a member of their group."""
+    managers = [agent for agent in (recipient, sender) if agent._group_messages() is not None]
+    for agent in (recipient, sender, *(member for manager in managers for member in manager._companions())):
+        if (client := agent._settings.client) is not None:
+            return agent, client
+    return None

@@ -1,0 +1,62 @@
+"""Whether an agent goes on by itself, asks a person, or ends the chat."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from .._values.messages import Message
+from .human import ask_as
+from .participant import Participant
+from .place import current, link
+from .replies import NO_REPLY, Reply, messages_or_transcript
+
+EXIT = "exit"
+_INTERRUPTED = "USER INTERRUPTED"
+
+
+async def check_termination_and_human_reply(
+    agent: Participant, messages: list[Message] | None = None, sender: Any = None, config: Any = None
+) -> Reply:
+    read = messages_or_transcript(agent, messages, sender)
+    last = read[-1] if read else {"content": None}
+    settings, state = agent._settings, link(agent._home, sender)
+    limit = settings.max_auto_replies_to.get(sender, settings.max_auto_replies)
+    mode, at_limit = settings.human_input_mode, state.auto_replies >= limit
+    is_last = await is_termination(agent, last)
+    answer, reason = "", None
+    if mode == "NEVER":
+        reason = "termination_message" if is_last else "max_consecutive_auto_reply" if at_limit else None
+    elif mode == "ALWAYS" or is_last or at_limit:
+        answer = await ask_as(agent, _prompt(agent, sender, is_last))
+        reason = "human_exit" if answer == EXIT else "termination_message" if is_last and not answer else None
+    if reason is not None:
+        state.auto_replies, current().chat.stop_reason = 0, reason
+        return True, None
+    if answer or limit == 0:
+        state.auto_replies = 0
+        return True, _human_reply(answer, last)
+    state.auto_replies += 1
+    return NO_REPLY
+
+
+async def is_termination(agent: Participant, message: Message) -> bool:
+    verdict = agent._is_termination_msg(message)
+    return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+
+
+def _prompt(agent: Participant, sender: Any, is_last: bool) -> str:
+    peer = "" if sender is None else f" to {sender.name}"
+    choices = "Enter or 'exit' ends the chat" if is_last else "Enter lets the agent reply, 'exit' ends the chat"
+    return f"Reply as {agent.name}{peer} ({choices}): "
+
+
+def _human_reply(answer: str, last: Message) -> Message:
+    """Calls that the person spoke over still need their answers."""
+    unanswered = [
+        {"role": "tool", "tool_call_id": call.get("id", ""), "content": _INTERRUPTED}
+        for call in last.get("tool_calls") or ()
+    ]
+    if call := last.get("function_call"):
+        unanswered.insert(0, {"role": "function", "name": call.get("name", ""), "content": _INTERRUPTED})
+    return {"role": "user", "content": answer, **({"tool_responses": unanswered} if unanswered else {})}

@@ -1,0 +1,118 @@
+"""AG2 Classic's `agent.run(...)`: a chat that happens when its response is first used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+from uuid import uuid4
+
+from .._values.errors import ConfigError
+from .._values.messages import Message, text_of
+from .._values.results import ChatResult
+from .._values.usage import Cost
+from .conversable_agent import ConversableAgent
+
+
+class _Response:
+    def __init__(
+        self, agent: ConversableAgent, recipient: ConversableAgent | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.uuid = uuid4()
+        self._result: ChatResult | None = None
+        executor_kwargs, tools = kwargs.pop("executor_kwargs", None) or {}, kwargs.pop("tools", None) or ()
+        asks, msg_to = kwargs.pop("user_input", False), kwargs.pop("msg_to", "agent")
+        self._tools: list[Callable[..., Any]] = [tools] if callable(tools) else list(tools)
+        self._agent, self._args, self._kwargs = agent, args, kwargs
+        if recipient is None:
+            user = _stand_in_user(asks, executor_kwargs, [*agent._own_functions, *self._tools])
+            self._sender, self._recipient = (user, agent) if msg_to == "agent" else (agent, user)
+        else:
+            self._sender, self._recipient, self._tools = agent, recipient, []
+
+    def _offer_tools(self) -> None:
+        for tool in self._tools:
+            self._agent.register_for_llm(description=tool.__doc__ or tool.__name__)(tool)
+
+    def _withdraw_tools(self) -> None:
+        for tool in self._tools:
+            self._agent.update_tool_signature(getattr(tool, "_name", tool.__name__), is_remove=True)
+
+    @property
+    def events(self) -> Any:
+        raise ConfigError("agentflow leaves out AG2's event stream. Call process(), or use initiate_chats(on_event=).")
+
+
+class RunResponse(_Response):
+    def process(self, processor: Any = None) -> None:
+        self._finished()
+
+    def _finished(self) -> ChatResult:
+        if self._result is None:
+            self._offer_tools()
+            try:
+                self._result = self._sender.initiate_chat(self._recipient, *self._args, **self._kwargs)
+            finally:
+                self._withdraw_tools()
+        return self._result
+
+    @property
+    def messages(self) -> list[Message]:
+        return self._finished().chat_history
+
+    @property
+    def summary(self) -> Any:
+        return self._finished().summary
+
+    @property
+    def cost(self) -> Cost:
+        return self._finished().cost
+
+    @property
+    def last_speaker(self) -> str | None:
+        return _last_speaker(self._finished())
+
+
+class AsyncRunResponse(_Response):
+    async def process(self, processor: Any = None) -> None:
+        await self._finished()
+
+    async def _finished(self) -> ChatResult:
+        if self._result is None:
+            self._offer_tools()
+            try:
+                self._result = await self._sender.a_initiate_chat(self._recipient, *self._args, **self._kwargs)
+            finally:
+                self._withdraw_tools()
+        return self._result
+
+    @property
+    async def messages(self) -> list[Message]:
+        return (await self._finished()).chat_history
+
+    @property
+    async def summary(self) -> Any:
+        return (await self._finished()).summary
+
+    @property
+    async def cost(self) -> Cost:
+        return (await self._finished()).cost
+
+    @property
+    async def last_speaker(self) -> str | None:
+        return _last_speaker(await self._finished())
+
+
+def _stand_in_user(asks: bool, options: dict[str, Any], tools: Iterable[Callable[..., Any]]) -> ConversableAgent:
+    defaults: dict[str, Any] = {
+        "human_input_mode": "ALWAYS" if asks else "NEVER",
+        "is_termination_msg": lambda message: "TERMINATE" in text_of(message.get("content")),
+        "llm_config": False,
+    }
+    user = ConversableAgent("user", **defaults | options)
+    for tool in tools:
+        user.register_for_execution()(tool)
+    return user
+
+
+def _last_speaker(result: ChatResult) -> str | None:
+    return result.chat_history[-1].get("name") if result.chat_history else None

@@ -1,0 +1,189 @@
+"""The part of `ConversableAgent` that shows its settings and histories."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+
+from .._engine.memory import NOBODY, Home, Memory
+from .._engine.overrides import stock_methods
+from .._engine.participant import Settings
+from .._engine.place import enclosing_run, here, link, memory, transcript
+from .._engine.views import Answers, LinkField, Transcripts
+from .._values.errors import ConfigError
+from .._values.messages import Message
+from .agent import Agent
+
+if TYPE_CHECKING:
+    from .._services.executors import CodeRunner
+    from ..oai.client import OpenAIWrapper
+
+T = TypeVar("T")
+
+
+class Setting(Generic[T]):
+    """An attribute that lives in the agent's `Settings`, so that a tenant's run changes only its own copy."""
+
+    def __init__(self, field: str) -> None:
+        self._field = field
+
+    def __get__(self, agent: AgentState | None, owner: type) -> T:
+        return cast(T, self if agent is None else getattr(agent._settings, self._field))
+
+    def __set__(self, agent: AgentState, value: T) -> None:
+        setattr(agent._settings, self._field, value)
+
+
+@stock_methods
+class AgentState:
+    DEFAULT_SUMMARY_PROMPT = "Sum up what this conversation concluded. Give only the summary, with no preamble."
+
+    silent: bool | None
+    _name: str
+    _home: Home
+    _shared: Settings
+    _code: CodeRunner | None
+    _default_auto_reply: Any
+    _is_termination_msg: Callable[[Message], Any]
+    _own_cache: Any = None
+
+    llm_config = Setting[Any]("llm_config")
+    client: Setting[OpenAIWrapper | None] = Setting("client")
+    human_input_mode = Setting[str]("human_input_mode")
+    description = Setting[str]("description")
+    _description = Setting[str]("description")
+    _oai_system_message = Setting[list[Message]]("system_message")
+    _max_consecutive_auto_reply = Setting[int]("max_auto_replies")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Here, since a subclass may set attributes before it calls `__init__`.
+        agent = super().__new__(cls)
+        agent._home, agent._shared = Home(), Settings()
+        if (run := enclosing_run()) is not None and run.has_private_settings:
+            run.adopt(agent._home, agent._shared)
+        return agent
+
+    @property
+    def _settings(self) -> Settings:
+        run = enclosing_run()
+        return run.settings_of(self._home, self._shared) if run and run.has_private_settings else self._shared
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def system_message(self) -> Any:
+        return self._oai_system_message[0]["content"]
+
+    def update_system_message(self, system_message: str) -> None:
+        self._oai_system_message[0]["content"] = system_message
+
+    @property
+    def client_cache(self) -> Any:
+        place = here()
+        cache = place and place.chat.entry and place.chat.entry.cache
+        return self._own_cache if cache is None else cache
+
+    @client_cache.setter
+    def client_cache(self, cache: Any) -> None:
+        self._own_cache = cache
+
+    def max_consecutive_auto_reply(self, sender: Agent | None = None) -> int:
+        settings = self._settings
+        return settings.max_auto_replies_to.get(sender, settings.max_auto_replies)
+
+    def update_max_consecutive_auto_reply(self, value: int, sender: Agent | None = None) -> None:
+        settings = self._settings
+        if sender is None:
+            settings.max_auto_replies = value
+            settings.max_auto_replies_to.clear()
+        else:
+            settings.max_auto_replies_to[sender] = value
+
+    @property
+    def chat_messages(self) -> Transcripts:
+        """Transcripts by peer: those of the chat that asks, or outside any chat those of the latest."""
+        return Transcripts(self._home)
+
+    @property
+    def _oai_messages(self) -> Transcripts:
+        return Transcripts(self._home)
+
+    @_oai_messages.setter
+    def _oai_messages(self, transcripts: Mapping[Any, list[Message]]) -> None:
+        view, wanted = Transcripts(self._home), dict(transcripts)
+        view.clear()
+        view.update(wanted)
+
+    @property
+    def reply_at_receive(self) -> MutableMapping[Any, bool]:
+        return LinkField(self._home, "replies_at_receive", False)
+
+    @property
+    def _consecutive_auto_reply_counter(self) -> MutableMapping[Any, int]:
+        return LinkField(self._home, "auto_replies", 0)
+
+    @property
+    def _human_input(self) -> list[str]:
+        return Answers()
+
+    def chat_messages_for_summary(self, agent: Agent) -> list[Message]:
+        return transcript(self._home, agent)
+
+    def last_message(self, agent: Agent | None = None) -> Message | None:
+        """Without `agent`, there must be only one conversation that it can mean."""
+        if agent is None:
+            peers = self._peers_in_this_chat() or list(self.chat_messages)
+            if len(peers) > 1:
+                raise ConfigError(f"{self.name!r} has several conversations: name the other agent in last_message().")
+            if not peers:
+                return None
+            agent = peers[0]
+        elif agent not in self.chat_messages:
+            raise KeyError(f"{self.name!r} has had no conversation with {agent.name!r}.")
+        return transcript(self._home, agent)[-1]
+
+    def _peers_in_this_chat(self) -> list[Any]:
+        links = found.own if isinstance(found := memory(), Memory) else {}
+        return [peer for (home, peer), own in links.items() if home is self._home and own.listed and peer is not NOBODY]
+
+    def clear_history(self, recipient: Agent | None = None, nr_messages_to_preserve: int | None = None) -> None:
+        """As in AutoGen, `nr_messages_to_preserve` applies only when every conversation is cleared."""
+        if recipient is not None:
+            memory().emptied(self._home, recipient).listed = True
+        elif not nr_messages_to_preserve:
+            self.chat_messages.clear()
+        else:
+            for messages in self.chat_messages.values():
+                start = max(0, len(messages) - nr_messages_to_preserve)
+                keeps_its_call = start > 0 and "tool_responses" in messages[start]
+                del messages[: start - keeps_its_call]
+
+    def reset_consecutive_auto_reply_counter(self, sender: Agent | None = None) -> None:
+        if sender is None:
+            self._consecutive_auto_reply_counter.clear()
+        else:
+            link(self._home, sender).auto_replies = 0
+
+    def stop_reply_at_receive(self, sender: Agent | None = None) -> None:
+        if sender is None:
+            self.reply_at_receive.clear()
+        else:
+            link(self._home, sender).replies_at_receive = False
+
+    def _prepare_chat(
+        self, recipient: Any, clear_history: bool, prepare_recipient: bool = True, reply_at_receive: bool = True
+    ) -> None:
+        if clear_history:
+            self.clear_history(recipient)
+        state = link(self._home, recipient)
+        state.auto_replies, state.replies_at_receive = 0, reply_at_receive
+        if prepare_recipient:
+            recipient._prepare_chat(self, clear_history, False, reply_at_receive)
+
+    def _companions(self) -> Iterable[Any]:
+        return ()
+
+    def _group_messages(self) -> list[Message] | None:
+        return None

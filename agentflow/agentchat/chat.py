@@ -1,0 +1,29 @@
+"""Running a queue of chats."""
+
+from __future__ import annotations
+
+from typing import Unpack
+
+from .._engine.entrance import run_queue
+from .._engine.lifecycle import Job
+from .._engine.options import OptionKeywords, Options
+from .._engine.plan import Queue
+from .._services.bridge import block
+from .._values.results import ChatId, ChatResult
+
+__all__ = ["ChatResult", "a_initiate_chats", "initiate_chats"]
+
+
+async def a_initiate_chats(chat_queue: Queue, **options: Unpack[OptionKeywords]) -> dict[ChatId, ChatResult]:
+    """Run the queue, and return its results by chat id, in queue order.
+
+    Entries with a `chat_id` or `prerequisites` form a graph, in which a chat starts the moment its prerequisites
+    end. Otherwise they run in order, and each carries every earlier summary.
+    """
+    return await run_queue(Job(chat_queue, Options.from_keywords(options)))
+
+
+def initiate_chats(chat_queue: Queue, **options: Unpack[OptionKeywords]) -> list[ChatResult]:
+    """`a_initiate_chats` for plain code, with a list of results. Only `prerequisites` make this queue a graph."""
+    job = Job(chat_queue, Options.from_keywords(options), is_async=False)
+    return list(block(lambda: run_queue(job)).values())

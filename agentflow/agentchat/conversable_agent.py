@@ -1,0 +1,245 @@
+"""`ConversableAgent`: configuration, and thin methods over the engine. A chat's state is never kept here."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Unpack
+
+from .._engine import summary
+from .._engine.entrance import blocking, run_queue
+from .._engine.lifecycle import Job
+from .._engine.options import OptionKeywords, Options
+from .._engine.overrides import stock_methods
+from .._engine.plan import Queue
+from .._services.bridge import block
+from .._services.iostream import IOStream
+from .._values.errors import ConfigAssertion, ConfigError
+from .._values.messages import Message, copied, text_of
+from .._values.results import ChatId, ChatResult
+from .._values.usage import UsageSummary
+from ..llm_config import LLMConfig
+from ..oai.client import OpenAIWrapper
+from ._messaging import Messaging
+from ._replying import STOCK_REPLIES, STOCK_REPLIES_WITH_CODE, Replying
+from ._tooling import Tooling
+from .agent import LLMAgent
+from .chat import a_initiate_chats, initiate_chats
+
+if TYPE_CHECKING:
+    from ._run_response import AsyncRunResponse, RunResponse
+
+__all__ = ["ConversableAgent", "register_function"]
+
+HumanInputMode = Literal["ALWAYS", "NEVER", "TERMINATE"]
+SummaryMethod = str | Callable[..., Any] | None
+Opening = Message | str | Callable[..., Any] | None
+
+
+@stock_methods
+class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
+    """An agent that replies from a person, a tool, code or a model. Any number of chats may share it at once."""
+
+    DEFAULT_CONFIG: Any = False
+    MAX_CONSECUTIVE_AUTO_REPLY = 100
+    DEFAULT_SUMMARY_METHOD = "last_msg"
+
+    def __init__(
+        self,
+        name: str,
+        system_message: str | list[Any] | None = "You are a helpful AI Assistant.",
+        is_termination_msg: Callable[[Message], Any] | None = None,
+        max_consecutive_auto_reply: int | None = None,
+        human_input_mode: HumanInputMode = "TERMINATE",
+        function_map: Mapping[str, Callable[..., Any]] | None = None,
+        code_execution_config: dict[str, Any] | Literal[False] | None = False,
+        llm_config: Mapping[str, Any] | Literal[False] | None = None,
+        default_auto_reply: Message | str | None = "",
+        description: str | None = None,
+        chat_messages: Mapping[Any, list[Message]] | None = None,
+        silent: bool | None = None,
+        *,
+        functions: Callable[..., Any] | Iterable[Callable[..., Any]] | None = None,
+    ) -> None:
+        if not isinstance(name, str):
+            raise ConfigError(f"An agent's name must be a str, not {type(name).__name__}.")
+        if human_input_mode not in ("ALWAYS", "NEVER", "TERMINATE"):
+            raise ConfigError(f"`human_input_mode` is 'ALWAYS', 'NEVER' or 'TERMINATE', not {human_input_mode!r}.")
+        self._name, self.silent, self._default_auto_reply = name, silent, default_auto_reply
+        self._home.start(name, chat_messages)
+        self._is_termination_msg = is_termination_msg or _says_terminate
+        self._set_up_code(code_execution_config)
+        settings = self._settings
+        settings.system_message = [{"content": system_message, "role": "system"}]
+        settings.description = system_message if description is None else description  # type: ignore[assignment]
+        settings.human_input_mode = human_input_mode
+        limit = max_consecutive_auto_reply
+        settings.max_auto_replies = self.MAX_CONSECUTIVE_AUTO_REPLY if limit is None else limit
+        settings.reply_entries = STOCK_REPLIES if self._code is None else STOCK_REPLIES_WITH_CODE
+        settings.function_map = {self._assert_valid_name(key): value for key, value in (function_map or {}).items()}
+        self._validate_llm_config(llm_config)
+        for function in [functions] if callable(functions) else functions or ():
+            self.register_for_llm(description=function.__doc__ or function.__name__)(function)
+            self._own_functions = (*self._own_functions, function)
+
+    _own_functions: tuple[Callable[..., Any], ...] = ()
+
+    def _validate_llm_config(self, llm_config: Any) -> None:
+        if llm_config is None:
+            llm_config = LLMConfig.get_current_llm_config() or self.DEFAULT_CONFIG
+        if llm_config is not False and not isinstance(llm_config, Mapping):
+            raise ConfigAssertion(f"`llm_config` must be a dict, False or None, not {type(llm_config).__name__}.")
+        if llm_config is False:
+            self.llm_config, self.client = False, None
+            return
+        config = llm_config.model_dump() if isinstance(llm_config, LLMConfig) else copied(dict(llm_config))
+        if not config or config.get("config_list") == [] or config.get("model") == "":
+            raise ConfigError(f"The `llm_config` of {self.name!r} names no model. For an agent with none, pass False.")
+        self.llm_config, self.client = config, OpenAIWrapper(**config)
+
+    def _set_up_code(self, config: Any) -> None:
+        if config is False:
+            self._code, self._code_execution_config = None, config
+            return
+        if config is not None and not isinstance(config, dict):
+            raise ConfigError(f"`code_execution_config` must be a dict or False, not {config!r:.80}.")
+        from .._services.executors import CodeRunner
+
+        self._code_execution_config = dict(config or {})
+        self._code = CodeRunner(self._code_execution_config)
+
+    def initiate_chat(
+        self,
+        recipient: ConversableAgent,
+        clear_history: bool = True,
+        silent: bool | None = False,
+        cache: Any = None,
+        max_turns: int | None = None,
+        summary_method: SummaryMethod = DEFAULT_SUMMARY_METHOD,
+        summary_args: dict[str, Any] | None = {},  # noqa: B006
+        message: Opening = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        """One chat, to its end. `kwargs` are the other keys of a queue's entry."""
+        keys = (recipient, clear_history, silent, cache, max_turns, summary_method, summary_args, message)
+        return block(lambda: _lone_chat(self, keys, kwargs, is_async=False))
+
+    async def a_initiate_chat(
+        self,
+        recipient: ConversableAgent,
+        clear_history: bool = True,
+        silent: bool | None = False,
+        cache: Any = None,
+        max_turns: int | None = None,
+        summary_method: SummaryMethod = DEFAULT_SUMMARY_METHOD,
+        summary_args: dict[str, Any] | None = {},  # noqa: B006
+        message: Opening = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        keys = (recipient, clear_history, silent, cache, max_turns, summary_method, summary_args, message)
+        return await _lone_chat(self, keys, kwargs, is_async=True)
+
+    def initiate_chats(self, chat_queue: Queue, **options: Unpack[OptionKeywords]) -> list[ChatResult]:
+        """`agentflow.initiate_chats`, with this agent as each missing `sender`."""
+        results = initiate_chats(self._check_chat_queue_for_sender(chat_queue), **options)
+        self._show_results(results, options)
+        return results
+
+    async def a_initiate_chats(self, chat_queue: Queue, **options: Unpack[OptionKeywords]) -> dict[ChatId, ChatResult]:
+        results = await a_initiate_chats(self._check_chat_queue_for_sender(chat_queue), **options)
+        self._show_results(results, options)
+        return results
+
+    def _check_chat_queue_for_sender(self, chat_queue: Queue) -> Queue:
+        if not isinstance(chat_queue, Sequence):
+            return chat_queue  # the planner says what is wrong with it
+        return [{**c, "sender": c.get("sender") or self} if isinstance(c, Mapping) else c for c in chat_queue]
+
+    def _show_results(self, results: Any, options: OptionKeywords) -> None:
+        if options.get("scope") is None and options.get("session") is None:
+            self._settings.finished_chats = results
+
+    def get_chat_results(self, chat_index: Any = None) -> Any:
+        """The results of this agent's latest `initiate_chats`, or one of them."""
+        results = self._settings.finished_chats
+        if results is None:
+            raise AttributeError(f"{self.name!r} has not run initiate_chats.")
+        return results if chat_index is None else results[chat_index]
+
+    def run(self, recipient: ConversableAgent | None = None, *args: Any, **kwargs: Any) -> RunResponse:
+        """AG2 Classic's spelling of `initiate_chat`. The chat happens when the response is first used."""
+        from ._run_response import RunResponse
+
+        return RunResponse(self, recipient, args, kwargs)
+
+    async def a_run(self, recipient: ConversableAgent | None = None, *args: Any, **kwargs: Any) -> AsyncRunResponse:
+        from ._run_response import AsyncRunResponse
+
+        return AsyncRunResponse(self, recipient, args, kwargs)
+
+    @staticmethod
+    def _last_msg_as_summary(sender: Any, recipient: Any, summary_args: Any) -> str:
+        return summary.last_message(sender, recipient)
+
+    @staticmethod
+    def _reflection_with_llm_as_summary(sender: Any, recipient: Any, summary_args: dict[str, Any]) -> Any:
+        return blocking(summary.reflection, sender, recipient, summary_args)
+
+    def reset(self) -> None:
+        """Forget every conversation and all usage, and put each reply function's `config` back."""
+        self.clear_history()
+        self.reset_consecutive_auto_reply_counter()
+        self.stop_reply_at_receive()
+        if self.client is not None:
+            self.client.clear_usage_summary()
+        for entry in self._settings.reply_entries:
+            if entry["reset_config"] is not None:
+                entry["reset_config"](entry["config"])
+            elif entry["init_config"] is not None:
+                entry["config"] = copy.copy(entry["init_config"])
+
+    def register_model_client(self, model_client_cls: type, **kwargs: Any) -> None:
+        if self.client is None:
+            raise ConfigError(f"Agent {self.name!r} has no `llm_config` that names {model_client_cls.__name__}.")
+        self.client.register_model_client(model_client_cls, **kwargs)
+
+    def get_actual_usage(self) -> UsageSummary | None:
+        """What this agent's model calls have cost over its lifetime, without cached replies."""
+        return self.client and self.client.actual_usage_summary
+
+    def get_total_usage(self) -> UsageSummary | None:
+        return self.client and self.client.total_usage_summary
+
+    def print_usage_summary(self, mode: str | list[str] = ["actual", "total"]) -> None:  # noqa: B006
+        IOStream.get_default().print(f"Agent {self.name!r}{':' if self.client else ' has no model, and so no cost.'}")
+        if self.client is not None:
+            self.client.print_usage_summary(mode)
+
+
+_NAMED = ("recipient", "clear_history", "silent", "cache", "max_turns", "summary_method", "summary_args", "message")
+
+
+async def _lone_chat(sender: Any, named: tuple[Any, ...], more: dict[str, Any], *, is_async: bool) -> ChatResult:
+    keys = {**more, **dict(zip(_NAMED, named, strict=True)), "sender": sender}
+    [result] = (await run_queue(Job([keys], Options(), is_async, lone=True))).values()
+    return replace(result, chat_id=more.get("chat_id"))
+
+
+def _says_terminate(message: Message) -> bool:
+    return text_of(message.get("content")) == summary.STOP_WORD
+
+
+def register_function(
+    f: Callable[..., Any],
+    *,
+    caller: ConversableAgent,
+    executor: ConversableAgent,
+    name: str | None = None,
+    description: str | None = None,
+    idempotent: bool = False,
+    needs_approval: bool = False,
+) -> None:
+    """Offer `f` to the caller's model, and let the executor run it."""
+    caller.register_for_llm(name=name, description=description)(f)
+    executor.register_for_execution(name=name, idempotent=idempotent, needs_approval=needs_approval)(f)

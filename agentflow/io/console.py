@@ -1,0 +1,3 @@
+from .._services.iostream import IOConsole
+
+__all__ = ["IOConsole"]

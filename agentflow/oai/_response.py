@@ -1,0 +1,82 @@
+"""What `OpenAIWrapper.create` returns: the fields of a Chat Completions response, as attributes."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from .._values.calls import ModelReply
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class Function(_Part):
+    name: str = ""
+    arguments: Any = ""
+
+
+class ToolCall(_Part):
+    id: str | None = None
+    function: Function
+    type: str = "function"
+
+
+class Message(_Part):
+    content: Any = None
+    role: str = "assistant"
+    function_call: Function | None = None
+    tool_calls: list[ToolCall] | None = None
+
+
+class Choice(_Part):
+    index: int
+    finish_reason: str
+    message: Message
+
+    @property
+    def text(self) -> Any:
+        return self.message.content
+
+
+class TokenUsage(_Part):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class Completion(_Part):
+    id: str | None
+    model: str
+    choices: list[Choice]
+    usage: TokenUsage
+    cost: float
+    config_id: int
+    object: str = "chat.completion"
+
+
+def completion_of(reply: ModelReply) -> Any:
+    usage, messages = reply.usage, [reply.message, *reply.alternatives]
+    if reply.raw is not None:
+        texts = [m if m.get("tool_calls") or m.get("function_call") else m.get("content") for m in messages]
+        with suppress(AttributeError, ValueError):  # a response that takes no attributes gets ours instead
+            reply.raw.cost, reply.raw.message_retrieval_function = usage.cost, lambda _: texts
+            return reply.raw
+    return Completion(
+        id=reply.response_id,
+        model=usage.model,
+        choices=[
+            Choice(index=index, finish_reason=reply.finish_reason, message=Message(**message))
+            for index, message in enumerate(messages)
+        ],
+        usage=TokenUsage(
+            prompt_tokens=usage.prompt_tokens,
+            completion_tokens=usage.completion_tokens,
+            total_tokens=usage.prompt_tokens + usage.completion_tokens,
+        ),
+        cost=usage.cost,
+        config_id=reply.config_index,
+    )

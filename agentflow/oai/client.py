@@ -1,0 +1,145 @@
+"""`OpenAIWrapper`: the models of an `llm_config`, whichever their provider, and what they have cost."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+from .._engine.entrance import awaited, blocking
+from .._engine.model_calls import call_model
+from .._engine.overrides import stock_methods
+from .._services.iostream import IOStream
+from .._services.models import Models
+from .._values.calls import ModelRequest
+from .._values.errors import ConfigError
+from .._values.messages import copied
+from .._values.usage import Usage, UsageSummary, add_usage
+
+if TYPE_CHECKING:
+    from ._response import Completion
+
+__all__ = ["ModelClient", "OpenAIWrapper"]
+
+_counting = threading.Lock()
+
+
+class ModelClient(Protocol):
+    """A program's own way to call a model, named in a config by `model_client_cls`."""
+
+    RESPONSE_USAGE_KEYS = ["prompt_tokens", "completion_tokens", "total_tokens", "cost", "model"]  # noqa: RUF012
+
+    class ModelClientResponseProtocol(Protocol):
+        choices: list[Any]
+        model: str
+
+    def create(self, params: dict[str, Any]) -> Any: ...
+
+    def message_retrieval(self, response: Any) -> list[Any]: ...
+
+    def cost(self, response: Any) -> float: ...
+
+    @staticmethod
+    def get_usage(response: Any) -> dict[str, Any]: ...
+
+
+@stock_methods
+class OpenAIWrapper:
+    def __init__(self, *, config_list: Any = None, **base_config: Any) -> None:
+        self._models = Models({"config_list": config_list, **base_config} if config_list else base_config)
+        self._own_clients: list[tuple[type, dict[str, Any]]] = []
+        self._usage: dict[str, UsageSummary] = {}
+
+    def _reconfigured(self, llm_config: Mapping[str, Any]) -> OpenAIWrapper:
+        """A client with another config, which goes on with this one's usage and model clients."""
+        client = copy.copy(self)
+        client._models = Models(llm_config)
+        for model_client_cls, kwargs in self._own_clients:
+            client._models.register_client(model_client_cls, **kwargs)
+        return client
+
+    @property
+    def _config_list(self) -> list[dict[str, Any]]:
+        return [{key: value for key, value in config.items() if key != "api_key"} for config in self._models.configs]
+
+    def register_model_client(self, model_client_cls: type, **kwargs: Any) -> None:
+        self._models.register_client(model_client_cls, **kwargs)
+        self._own_clients = [*self._own_clients, (model_client_cls, kwargs)]
+
+    def create(self, **config: Any) -> Any:
+        """One call, with `messages` or a `prompt`. In a chat it is charged, capped and journalled like the others."""
+        return blocking(self._create, config)
+
+    async def a_create(self, **config: Any) -> Any:
+        return await awaited(self._create, config)
+
+    async def _create(self, config: dict[str, Any]) -> Completion | Any:
+        from ._response import completion_of
+
+        cache, agent = config.pop("cache", None), config.pop("agent", None)
+        messages = config.pop("messages", None)
+        if messages is None:
+            if "prompt" not in config:
+                raise ConfigError("OpenAIWrapper.create needs `messages` or a `prompt`.")
+            messages = [{"role": "user", "content": config.pop("prompt")}]
+        reply = await call_model(self, getattr(agent, "name", ""), ModelRequest(messages, config), cache)
+        return completion_of(reply)
+
+    @classmethod
+    def extract_text_or_completion_object(cls, response: Any) -> list[Any]:
+        """For each choice its text, or its whole message if that calls tools."""
+        if retrieve := getattr(response, "message_retrieval_function", None):
+            return list(retrieve(response))
+        messages = [choice.message for choice in response.choices]
+        return [
+            m if getattr(m, "tool_calls", None) or getattr(m, "function_call", None) else m.content for m in messages
+        ]
+
+    @classmethod
+    def instantiate(
+        cls,
+        template: str | Callable[..., str] | None,
+        context: dict[str, Any] | None = None,
+        allow_format_str_template: bool | None = False,
+    ) -> Any:
+        if not context or template is None:
+            return template
+        if isinstance(template, str):
+            return template.format(**context) if allow_format_str_template else template
+        return template(context)
+
+    def _count(self, usage: Usage) -> None:
+        with _counting:
+            for kind in ("total",) if usage.cached else ("total", "actual"):
+                add_usage(self._usage.setdefault(kind, {"total_cost": 0}), usage)
+
+    @property
+    def total_usage_summary(self) -> UsageSummary | None:
+        with _counting:
+            return copied(self._usage.get("total"))
+
+    @property
+    def actual_usage_summary(self) -> UsageSummary | None:
+        """Without cached replies."""
+        with _counting:
+            return copied(self._usage.get("actual"))
+
+    def clear_usage_summary(self) -> None:
+        with _counting:
+            self._usage.clear()
+
+    def print_usage_summary(self, mode: str | list[str] = ["actual", "total"]) -> None:  # noqa: B006
+        kinds = [mode] if isinstance(mode, str) else mode
+        titles = {"actual": "Paid for", "total": "With cached replies"}
+        if not kinds or not set(kinds) <= titles.keys():
+            raise ConfigError(f"`mode` is 'actual', 'total' or a list of them, not {mode!r}.")
+        for kind in kinds:
+            summary = (self.actual_usage_summary if kind == "actual" else self.total_usage_summary) or {}
+            lines = [f"{titles[kind]}: ${summary.pop('total_cost', 0):.5f}"]
+            lines += [
+                f"  {model}: ${row['cost']:.5f}, {row['prompt_tokens']} prompt and "
+                f"{row['completion_tokens']} completion tokens"
+                for model, row in summary.items()
+            ]
+            IOStream.get_default().print("\n".join(lines), flush=True)
