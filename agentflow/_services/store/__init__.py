@@ -6,6 +6,7 @@ logic is plain functions over a `Transaction`, which the `writer` and the `reade
 
 from . import control
 from .claims import CancelRequested
+from .copying import copy_store
 from .log import claim_chat, claim_run
 from .store import Store, open_store
 from .views import CallInDoubt, LedgerLine, OpenQuestion, PossiblyBilled, RunSummary, StoredChat, StoredRun
@@ -23,5 +24,6 @@ __all__ = [
     "claim_chat",
     "claim_run",
     "control",
+    "copy_store",
     "open_store",
 ]

@@ -81,10 +81,7 @@ def take_run(tx: Transaction, owner: str, claim: Claim, spec: RunSpec, unattende
     run = runs.find(tx, spec.run_id, spec.scope)
     if unattended and (run is None or not _can_go_on(tx, run)):
         raise RunBusy(f"Run {spec.run_id!r} no longer needs an owner.")
-    if run is None:
-        taken = Taken(runs.create(tx, spec, "running"))
-    else:
-        taken = _take_over(tx, run, spec)
+    taken = Taken(runs.create(tx, spec, "running")) if run is None else _take_over(tx, run, spec)
     _hold(tx, owner, claim, taken.run)
     return taken
 
@@ -193,4 +190,4 @@ def disturbed(tx: Transaction, owner: str, expected: int) -> dict[str, int] | No
     source = "FROM claims c JOIN runs r ON r.run = c.run WHERE c.owner = ?"
     if tx.row(f"SELECT count(*), coalesce(max(r.cancelling), 0) {source}", owner) == (expected, 0):
         return None
-    return {token: cancelling for token, cancelling in tx.rows(f"SELECT c.claim, r.cancelling {source}", owner)}
+    return dict(tx.rows(f"SELECT c.claim, r.cancelling {source}", owner))

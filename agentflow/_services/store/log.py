@@ -160,8 +160,6 @@ class _Log:
             await self._fenced(lambda tx, run: runs.restart(tx, run, spec))
 
     async def recorded(self, chat_id: ChatId) -> RecordedChat:
-        if self.earlier is None and chat_id not in self._asking:
-            return RecordedChat()
         await self.flush()
         chat = await self._database.read(lambda tx: chats.recorded(tx, self._run, chat_id))
         for event in chat.messages:

@@ -35,7 +35,7 @@ class Run(NamedTuple):
     """When a waiting run can go on: 0 once it has an answer."""
 
 
-COLUMNS = "r.run, r.scope, r.run_id, r.flow, r.session, r.session_version, r.engine, r.state, r.error, r.cancelling, r.wake_at"
+COLUMNS = ", ".join(f"r.{name}" for name in ("run", *Run._fields[1:]))
 
 
 def find(tx: Transaction, run_id: str, scope: str | None) -> Run | None:

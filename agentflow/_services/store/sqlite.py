@@ -6,7 +6,7 @@ import asyncio
 import os
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ import aiosqlite
 
 from ..._values.errors import StoreError
 from . import schema
-from .transaction import Row, Transaction, Work
+from .transaction import PAGE_ROWS, Row, Transaction, Work
 
 T = TypeVar("T")
 
@@ -133,6 +133,11 @@ class _Transaction(Transaction):
 
     def execute(self, sql: str, *values: Any) -> None:
         self._raw.execute(sql, values)
+
+    def pages(self, sql: str) -> Iterator[list[Row]]:
+        with closing(self._raw.execute(sql)) as cursor:
+            while rows := cursor.fetchmany(PAGE_ROWS):
+                yield rows
 
 
 def _patiently(name: str, attempt: Callable[[], T], patient: bool = True) -> T:

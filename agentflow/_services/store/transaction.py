@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 T = TypeVar("T")
 Row = tuple[Any, ...]
 
+PAGE_ROWS = 512
 _CHUNKS = (256, 64, 16)
 
 
@@ -29,6 +30,10 @@ class Transaction(ABC):
 
     @abstractmethod
     def execute(self, sql: str, *values: Any) -> None: ...
+
+    @abstractmethod
+    def pages(self, sql: str) -> Iterator[list[Row]]:
+        """Rows that may not fit in memory."""
 
     def row(self, sql: str, *values: Any) -> Row | None:
         return next(iter(self.rows(sql, *values)), None)
