@@ -11,9 +11,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_PACKAGES = ("gguf", "huggingface_hub", "platformdirs", "xllamacpp")
 _FILES = ("config.json", "tokenizer.json", "model.safetensors")
 
 
@@ -41,6 +43,9 @@ def serve(repo: str = DEFAULT_MODEL) -> Iterator[str]:
 
 def prepared(repo: str) -> Path:
     """The model as a GGUF file in the user's cache folder, fetched and converted the first time."""
+    if missing := [name for name in _PACKAGES if find_spec(name) is None]:
+        requirements = Path(__file__).with_name("requirements.txt")
+        raise LocalModelError(f"The local model needs {', '.join(missing)}. Run: pip install -r {requirements}")
     from platformdirs import user_cache_path
 
     path = user_cache_path("agentflow") / "models" / f"{repo.replace('/', '--')}.q8_0.gguf"
