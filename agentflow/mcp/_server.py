@@ -80,10 +80,8 @@ class Server:
             caller.update_tool_signature(signature(name, chosen[name]), is_remove=False)
             self._given["caller", id(caller), name] = chosen[name].name
             self._taking_back.callback(_withdraw, caller, name)
-        if len(new_to_executor) < len(chosen):  # so that the options of this call hold for them too
-            executor.register_function(dict.fromkeys(chosen.keys() - new_to_executor))
         functions = {name: _function(connection, tool.name) for name, tool in chosen.items()}
-        executor.register_function(functions, idempotent=idempotent, needs_approval=needs_approval)
+        executor.register_function(functions, silent_override=True, idempotent=idempotent, needs_approval=needs_approval)
         for name in new_to_executor:
             self._given["executor", id(executor), name] = chosen[name].name
             self._taking_back.callback(_unregister, executor, name)

@@ -1,0 +1,87 @@
+from pathlib import Path
+
+import pytest
+
+import agentflow
+from agentflow._values.errors import ConfigError
+from agentflow.mcp import connect
+from tests.support.lab import contents, entry, tool_calls
+
+pytestmark = pytest.mark.anyio
+
+
+def offered(agent):
+    return [tool["function"]["name"] for tool in agent.llm_config.get("tools") or ()]
+
+
+def results(chat):
+    return [response["content"] for message in chat.chat_history for response in message.get("tool_responses", ())]
+
+
+async def test_a_model_is_offered_the_tools_and_gets_their_results_and_errors(lab, address):
+    calls = tool_calls(("add", {"a": 1, "b": 2}), ("shop_refuse", {}), ("add", {"a": "one"}))
+    user, bot = lab.plain("user"), lab.bot("bot", calls, "done")
+    async with connect(address) as server:
+        server.register(caller=bot, executor=user)
+        chat = (await agentflow.a_initiate_chats([entry(user, bot, max_turns=2)]))[0]
+    added, refused, invalid = results(chat)
+    assert (added, contents(chat)[-1]) == ("3", "done")
+    assert refused.startswith("Error: ") and "out of stock" in refused
+    assert invalid.startswith("Error: ") and "valid integer" in invalid
+    shown = lab.requests["bot"][0]["tools"][0]["function"]
+    assert (shown["name"], shown["description"]) == ("add", "Add two numbers.")
+    assert shown["parameters"]["required"] == ["a", "b"]
+
+
+def test_sync_runs_share_a_server_and_a_resumed_run_does_not_call_it_again(lab, command):
+    add = tool_calls(("add", {"a": 1, "b": 2}))
+    user, bot = lab.plain("user"), lab.bot("bot", add, 400, "done", add, "again")
+    queue = [entry(user, bot, max_turns=2)]
+    with connect(command) as server:
+        server.register(caller=bot, executor=user)
+        with pytest.raises(agentflow.ModelError):
+            agentflow.initiate_chats(queue, store="runs.db", run_id="first")
+        [resumed] = agentflow.initiate_chats(queue, store="runs.db", run_id="first")
+        assert (results(resumed), resumed.summary, Path("added").read_text()) == (["3"], "done", "1 2\n")
+        assert results(agentflow.initiate_chats(queue)[0]) == ["3"]
+    assert Path("added").read_text() == "1 2\n1 2\n"
+
+
+async def test_a_tool_that_needs_approval_waits_for_it(lab, command):
+    add = tool_calls(("add", {"a": 1, "b": 2}))
+    user, bot = lab.plain("user"), lab.bot("bot", add, "done", add, "done")
+    async with connect(command) as server:
+        server.register(caller=bot, executor=user)
+        server.register(caller=bot, executor=user, tools=["add"], needs_approval=True)
+        for answer, added in [("no", False), ("yes", True)]:
+
+            async def human(question, answer=answer):
+                return answer
+
+            await agentflow.a_initiate_chats([entry(user, bot, max_turns=2)], human=human)
+            assert Path("added").exists() is added
+
+
+def test_registration_never_replaces_a_tool_and_ends_with_the_block(lab, command):
+    user, bot, other = lab.plain("user"), lab.bot("bot"), lab.bot("other")
+
+    def add(a: int) -> int:
+        return a
+
+    agentflow.register_function(add, caller=bot, executor=user, description="Mine.")
+    with connect(command) as server:
+        for options, cause in [
+            ({"caller": bot}, "'bot' has a tool named 'add'.*prefix"),
+            ({"caller": other}, "'user' has a tool named 'add'"),
+            ({"caller": bot, "tools": ["ad"]}, "no tool 'ad'. It has .'add'"),
+            ({"caller": user}, "'user' has no llm_config"),
+        ]:
+            with pytest.raises(ConfigError, match=cause):
+                server.register(executor=user, **options)
+        assert (offered(bot), offered(other), list(user.function_map)) == (["add"], [], ["add"])
+        for caller in (bot, other):
+            server.register(caller=caller, executor=user, tools=["add"], prefix="shop_")
+        assert offered(bot) == list(user.function_map) == ["add", "shop_add"]
+    assert (offered(bot), offered(other), list(user.function_map)) == (["add"], [], ["add"])
+    with pytest.raises(ConfigError, match="not connected"):
+        server.register(caller=bot, executor=user)
