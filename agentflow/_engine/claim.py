@@ -48,7 +48,7 @@ async def claim(
 def spec_of(run: Run, plan: Plan, source: str | None = None) -> RunSpec:
     options = run.options
     inputs = None if options.inputs is None else dict(options.inputs)
-    flow = run.host and run.host.flow
+    flow = run.host.flow if run.host else None
     return RunSpec(
         run.id, run.scope, plan.graph.mode, plan.outline(), inputs, options.session, flow, source, options.stored()
     )

@@ -14,7 +14,7 @@ from .._values.messages import copied
 from .._values.results import ChatId
 from .options import OPTION_NAMES
 from .output_types import OutputType, output_type_for
-from .participant import Participant
+from .participant import Participant, author_among
 
 SUMMARY_METHODS = ("last_msg", "last_answer", "reflection_with_llm")
 EXCLUDED = "finished_chat_indexes_to_exclude_from_carryover"
@@ -102,6 +102,11 @@ def _check(keys: Mapping[str, Any]) -> None:
         if value is not None and key in _EXPECTED and not _EXPECTED[key][1](value):
             kind = InvalidCarryOverType if key == "carryover" else ConfigError
             raise kind(f"`{key}` must be {_EXPECTED[key][0]}, not {value!r:.80}.")
+    for key in ("summary_prompt", "summary_role"):
+        if not isinstance((keys.get("summary_args") or {}).get(key), str | None):
+            raise ConfigError(f"`summary_args[{key!r}]` must be a str.")
+    if keys.get("summary_method") == "reflection_with_llm" and author_among(keys["sender"], keys["recipient"]) is None:
+        raise ConfigAssertion("summary_method='reflection_with_llm' needs a model, and neither agent has one.")
     if not callable(keys.get("message")):
         for key in keys.keys() - _KEYS:
             _warn_of_unused(key)

@@ -96,7 +96,7 @@ class Journal:
     def __init__(self, chat_id: ChatId, recorded: RecordedChat | None = None, on_change: OnChange = "raise") -> None:
         self.chat_id = chat_id
         self.is_stored = recorded is not None
-        self.earlier: ChatResult | None = recorded and recorded.result
+        self.earlier: ChatResult | None = recorded.result if recorded else None
         self._on_change = on_change
         self._unused = {effect.key: effect for effect in recorded.effects} if recorded else {}
         self._by_position = {(e.lane, e.position): e for e in self._unused.values() if e.state != "retry"}

@@ -100,3 +100,12 @@ class Participant(Protocol):
     def chat_messages_for_summary(self, agent: Any) -> list[Message]: ...
 
     def _handle_carryover(self, message: Any, kwargs: dict[str, Any]) -> Any: ...
+
+
+def author_among(sender: Participant, recipient: Participant) -> tuple[Participant, Client] | None:
+    """Whose model sums a chat up: the recipient, the sender, or else a member of their group."""
+    managers = [agent for agent in (recipient, sender) if agent._group_messages() is not None]
+    for agent in (recipient, sender, *(member for manager in managers for member in manager._companions())):
+        if (client := agent._settings.client) is not None:
+            return agent, client
+    return None

@@ -113,7 +113,7 @@ def here() -> Place | None:
 def enclosing_run() -> Run | None:
     """Also an ended one: what its stray tasks do must stay as private as the run was."""
     place = _place.get()
-    return place and place.chat.run
+    return place.chat.run if place else None
 
 
 def leave_any_chat() -> None:

@@ -10,7 +10,7 @@ from .._values.messages import Message, as_message, text_of
 from .entry import Entry
 from .model_replies import _generate_oai_reply_from_client, typed_reply
 from .overrides import call_user, invoke
-from .participant import Client, Participant
+from .participant import Participant, author_among
 from .place import current, transcript
 
 STOP_WORD = "TERMINATE"
@@ -62,7 +62,7 @@ async def reflection(sender: Participant, recipient: Participant, arguments: dic
     prompt = arguments.get("summary_prompt")
     role = arguments.get("summary_role") or "user"
     request = {"role": role, "content": sender.DEFAULT_SUMMARY_PROMPT if prompt is None else prompt}
-    author = _author(sender, recipient)
+    author = author_among(sender, recipient)
     if author is None:
         raise ConfigAssertion("summary_method='reflection_with_llm' needs a model, and neither agent has one.")
     messages = [*_conversation(sender, recipient), request]
@@ -78,7 +78,7 @@ async def output_of(entry: Entry) -> Any:
     if not chat.output:
         with suppress(ValueError):
             return wanted.parse(last_answer(entry.sender, entry.recipient))
-        if author := _author(entry.sender, entry.recipient):
+        if author := author_among(entry.sender, entry.recipient):
             request = {"role": "user", "content": _OUTPUT_PROMPT}
             await typed_reply(*author, [*_conversation(entry.sender, entry.recipient), request], wanted)
     if not chat.output:
@@ -88,12 +88,3 @@ async def output_of(entry: Entry) -> Any:
 
 def _conversation(sender: Participant, recipient: Participant) -> list[Message]:
     return sender._group_messages() or recipient.chat_messages_for_summary(sender)
-
-
-def _author(sender: Participant, recipient: Participant) -> tuple[Participant, Client] | None:
-    """The recipient, the sender, or else a member of their group."""
-    managers = [agent for agent in (recipient, sender) if agent._group_messages() is not None]
-    for agent in (recipient, sender, *(member for manager in managers for member in manager._companions())):
-        if (client := agent._settings.client) is not None:
-            return agent, client
-    return None

@@ -45,6 +45,9 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
     MAX_CONSECUTIVE_AUTO_REPLY = 100
     DEFAULT_SUMMARY_METHOD = "last_msg"
 
+    _code_execution_config: Any
+    _own_functions: tuple[Callable[..., Any], ...] = ()
+
     def __init__(
         self,
         name: str,
@@ -83,8 +86,6 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
             self.register_for_llm(description=function.__doc__ or function.__name__)(function)
             self._own_functions = (*self._own_functions, function)
 
-    _own_functions: tuple[Callable[..., Any], ...] = ()
-
     def _validate_llm_config(self, llm_config: Any) -> None:
         if llm_config is None:
             llm_config = LLMConfig.get_current_llm_config() or self.DEFAULT_CONFIG
@@ -106,8 +107,8 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
             raise ConfigError(f"`code_execution_config` must be a dict or False, not {config!r:.80}.")
         from .._services.executors import CodeRunner
 
-        self._code_execution_config = dict(config or {})
-        self._code = CodeRunner(self._code_execution_config)
+        self._code_execution_config = config = dict(config or {})
+        self._code = CodeRunner(config)
 
     def initiate_chat(
         self,
@@ -206,10 +207,10 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
 
     def get_actual_usage(self) -> UsageSummary | None:
         """What this agent's model calls have cost over its lifetime, without cached replies."""
-        return self.client and self.client.actual_usage_summary
+        return self.client.actual_usage_summary if self.client else None
 
     def get_total_usage(self) -> UsageSummary | None:
-        return self.client and self.client.total_usage_summary
+        return self.client.total_usage_summary if self.client else None
 
     def print_usage_summary(self, mode: str | list[str] = ["actual", "total"]) -> None:  # noqa: B006
         IOStream.get_default().print(f"Agent {self.name!r}{':' if self.client else ' has no model, and so no cost.'}")

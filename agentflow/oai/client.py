@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from .._engine.entrance import awaited, blocking
 from .._engine.model_calls import call_model
@@ -28,7 +28,7 @@ _counting = threading.Lock()
 class ModelClient(Protocol):
     """A program's own way to call a model, named in a config by `model_client_cls`."""
 
-    RESPONSE_USAGE_KEYS = ["prompt_tokens", "completion_tokens", "total_tokens", "cost", "model"]  # noqa: RUF012
+    RESPONSE_USAGE_KEYS: ClassVar[list[str]] = ["prompt_tokens", "completion_tokens", "total_tokens", "cost", "model"]
 
     class ModelClientResponseProtocol(Protocol):
         choices: list[Any]
