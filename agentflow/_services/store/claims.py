@@ -99,9 +99,9 @@ def _take_over(tx: Transaction, run: Run, spec: RunSpec) -> Taken:
     status, last_seq = runs.status_of(tx, run), runs.last_seq(tx, run.number)
     evict_all(tx, run)
     owners.forget_the_dead(tx)
-    if run.state == "queued" and last_seq == 0 and run.flow == spec.flow:
+    if run.state == "queued" and last_seq == 0 and (run.flow, run.session) == (spec.flow, spec.session):
         runs.restart(tx, run, spec)
-        return Taken(run)
+        return Taken(runs.pin_session(tx, run))
     return Taken(run, runs.spec_of(tx, run), status, last_seq)
 
 
@@ -109,6 +109,8 @@ def take_chat(tx: Transaction, owner: str, claim: Claim, run_id: str, scope: str
     run = runs.get(tx, run_id, scope)
     if run.cancelling or run.state == "cancelled":
         raise CancelRequested(f"Run {run_id!r} was cancelled.")
+    if run.state in runs.ENDED:
+        raise RunBusy(f"Run {run_id!r} has ended, so its chats cannot be claimed until it is resumed.")
     sql = "SELECT claim, chat, owner FROM claims WHERE run = ? AND chat IN (?, ?)"
     if rivals := tx.rows(sql, run.number, claim.chat, WHOLE_RUN):
         living = owners.living(tx)

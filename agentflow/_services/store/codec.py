@@ -22,7 +22,7 @@ def _stand_in(value: Any) -> Any:
     """What is stored for an object that JSON lacks. Never its repr, which could hold a key."""
     if isinstance(value, BaseModel):
         try:
-            return value.model_dump(mode="json")
+            return value.model_dump(mode="json", by_alias=True)
         except Exception:
             return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

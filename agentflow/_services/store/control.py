@@ -173,6 +173,7 @@ async def reopen(
             return False
         if runs.is_owned(tx, run) or (run.engine != LOCAL and run.state == "running"):
             raise RunBusy(f"Run {run_id!r} is running, so there is nothing to resume.")
+        claims.evict_all(tx, run)
         runs.update_options(tx, run, options or {})
         if run.state == "waiting":
             return False
@@ -193,8 +194,11 @@ async def mark_running(store: Store, run_id: str, scope: str | None) -> bool:
         run = runs.get(tx, run_id, scope)
         if run.state in ("queued", "waiting"):
             tx.execute("UPDATE runs SET state = 'running', wake_at = NULL WHERE run = ?", run.number)
-            started = RunStarted(chats=tx.value("SELECT chats FROM runs WHERE run = ?", run.number))
-            runs.append(tx, run, RunResumed() if runs.last_seq(tx, run.number) else started)
+            if runs.last_seq(tx, run.number):
+                runs.append(tx, run, RunResumed())
+            else:
+                runs.pin_session(tx, run)
+                runs.append(tx, run, RunStarted(chats=tx.value("SELECT chats FROM runs WHERE run = ?", run.number)))
         return run.state not in runs.ENDED
 
     return await store._write(mark)

@@ -21,6 +21,9 @@ from .writer import Writer
 
 T = TypeVar("T")
 
+_SERVER = re.compile(r"(?:(?:\[[^]]*+\]|[^:/,[]*+)(?::\d*+)?(?:,|(?=/)|$))*+(?:/[^:]*)?")
+"""Hosts with their ports, and a database."""
+
 
 class Location(NamedTuple):
     address: str
@@ -36,9 +39,9 @@ class Location(NamedTuple):
             return self.address
         scheme, _, rest = self.address.partition("://")
         # A password may be in the query too, and one that was not escaped may hold any character.
-        if re.search(r"[?&]\w*password=.*@", rest):
-            return f"{scheme}://..."
-        return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
+        server = rest.rpartition("@")[2].partition("?")[0]
+        is_clear = _SERVER.fullmatch(server) and not re.search(r"[?&]\w*password=.*@", rest)
+        return f"{scheme}://{server if is_clear else '...'}"
 
 
 def locate(where: object) -> Location:
@@ -76,11 +79,11 @@ class _LazyDriver:
 
     def __init__(self, location: Location, create: bool) -> None:
         self.name = location.name
-        self._make = lambda: _driver(location, create)
+        self._location, self._create = location, create
         self._driver: Driver | None = None
 
     def serve(self, work: Work) -> None:
-        self._driver = self._driver or self._make()
+        self._driver = self._driver or _driver(self._location, self._create)
         self._driver.serve(work)
 
 

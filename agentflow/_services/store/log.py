@@ -10,7 +10,7 @@ from typing import TypeVar
 import anyio
 
 from ..._values.budget import Budget, Grant, Quote
-from ..._values.errors import RunBusy
+from ..._values.errors import AgentflowError, RunBusy, StoreError
 from ..._values.events import BaseEvent, Event, MessageSent, Question
 from ..._values.messages import copied
 from ..._values.records import (
@@ -69,12 +69,17 @@ async def _claim(store: Store, claim: Claim, take: Callable[[Transaction, str], 
         if taken.run.cancelling:
             claim.cancel()
 
-    job = Job(lambda tx: take(tx, writer.owner), hold)
+    def unless_abandoned(tx: Transaction) -> Taken:
+        if claim.failure is not None:
+            raise claim.failure
+        return take(tx, writer.owner)
+
+    job = Job(unless_abandoned, hold)
     writer.submit(job)
     try:
         return _Log(database, claim, await job.outcome())
     except BaseException as error:
-        if not isinstance(error, RunBusy):
+        if isinstance(error, StoreError) or not isinstance(error, AgentflowError):  # it may have been taken
             writer.submit(Abandon(claim))
         await database.release()
         raise
@@ -86,7 +91,7 @@ class _Log:
         self._database, self._claim, self._run = database, claim, taken.run
         self._posting = threading.Lock()
         self._posted = 0
-        self._is_released = False
+        self._is_released = self._has_let_go = False
         self._failure_is_known = False
         self._said: dict[ChatId | None, set[str]] = {}
         """The stored texts of each unfinished chat, which its result need not repeat."""
@@ -234,8 +239,9 @@ class _Log:
             try:
                 await self._submit(release, lambda _: True)
             except Exception as failure:
-                claim.failure = claim.failure or failure
-                self._database.writer.submit(Abandon(claim))
+                if not self._has_let_go:  # a `park` went through after its caller was cancelled
+                    claim.failure = claim.failure or failure
+                    self._database.writer.submit(Abandon(claim))
             finally:
                 await self._database.release()
         # Any other status comes with an error or a cancellation of its own, which this must not hide.
@@ -267,6 +273,7 @@ class _Log:
 
         def announce(outcome: tuple[T, list[Event]]) -> None:
             if lets_go(outcome[0]):
+                self._has_let_go = True
                 writer.claims.pop(claim.token, None)
             claim.deliver(outcome[1])
 

@@ -91,9 +91,9 @@ class PostgresDriver:
 def _parsed(url: str, name: str) -> dict[str, Any]:
     """libpq's errors quote the URL, and would quote a password that it took for a host, a port or a database."""
     address, _, query = url.partition("://")[2].partition("?")
-    is_ambiguous = address.count("@") > 1 or "@" in address.partition("/")[2] or "@" in query
+    has_stray_at = address.count("@") > 1 or "@" in address.partition("/")[2] or "@" in query
     with suppress(psycopg.Error, ValueError):
-        if not is_ambiguous and "\0" not in unquote(url):
+        if not has_stray_at and not name.endswith("://...") and "\0" not in unquote(url):
             return conninfo_to_dict(url)
     raise ConfigError(
         f"The URL of the store {name} is malformed. Check its parameters, and percent-encode any of @ / ? % "

@@ -61,17 +61,26 @@ def create(tx: Transaction, spec: RunSpec, state: str, engine: str = LOCAL) -> R
         if (name := getattr(spec, label)) is not None and not is_name(name):
             raise ConfigError(f"`{label}` must be printable text, not {name!r:.80}.")
     scope = spec.scope or ""
-    number, version = tx.rows(
-        "SELECT (SELECT coalesce(max(run), 0) + 1 FROM runs), "
-        "(SELECT coalesce(max(version), 0) FROM sessions WHERE scope = ? AND session = ?)",
-        scope,
-        spec.session or "",
-    )[0]
+    number = tx.value("SELECT coalesce(max(run), 0) + 1 FROM runs")
+    version = session_version(tx, scope, spec.session)
     run = Run(number, scope, spec.run_id, spec.flow, spec.session, version, engine, state, None, 0, None)
     tx.insert("runs", [(*run, len(spec.chats), tx.now)])
     tx.insert("progress", [(number, 0, tx.now, 0.0, 0, 0, 0.0, 0, 0)])
     _write_spec(tx, number, spec)
     return run
+
+
+def session_version(tx: Transaction, scope: str, session: str | None) -> int:
+    sql = "SELECT max(version) FROM sessions WHERE scope = ? AND session = ?"
+    return (session and tx.value(sql, scope, session)) or 0
+
+
+def pin_session(tx: Transaction, run: Run) -> Run:
+    """A queued run continues its session as it is when the run starts."""
+    version = session_version(tx, run.scope, run.session)
+    if version != run.session_version:
+        tx.execute("UPDATE runs SET session_version = ? WHERE run = ?", version, run.number)
+    return run._replace(session_version=version)
 
 
 def restart(tx: Transaction, run: Run, spec: RunSpec) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._values.messages import Message
 from ..._values.records import Histories
 from .codec import dumps, loads
-from .runs import Run
+from .runs import Run, session_version
 from .transaction import Transaction
 
 
@@ -17,7 +17,7 @@ def replace(tx: Transaction, run: Run, transcripts: str) -> None:
     """`transcripts` is JSON: a list of a pair of names and its messages."""
     if run.session is None:
         return
-    version = tx.value("SELECT max(version) FROM sessions WHERE scope = ? AND session = ?", run.scope, run.session) or 0
+    version = session_version(tx, run.scope, run.session)
     current, rows = _as_of(tx, run, version), []
     for (holder, peer), messages in loads(transcripts):
         if messages != (before := current.get((holder, peer))):

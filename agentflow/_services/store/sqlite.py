@@ -39,12 +39,16 @@ class SqliteDriver:
     def serve(self, work: Work) -> None:
         # A loop of our own, since any of the callers' may be blocked or closed. aiosqlite's thread is a daemon
         # like the one that starts it, so it never holds up exit.
-        asyncio.run(self._serve(work))
+        asyncio.run(self._serve(work), debug=False)
 
     async def _serve(self, work: Work) -> None:
-        async with _Host(self._connect, iter_chunk_size=64) as host:
-            while work.wait():
-                await host.drain(work, self.name)
+        host = _Host(self._connect, iter_chunk_size=64)
+        try:
+            async with host:
+                while work.wait():
+                    await host.drain(work, self.name)
+        finally:
+            host.join()
 
     def _connect(self) -> sqlite3.Connection:
         self._look_before_opening()
@@ -102,6 +106,11 @@ class _Host(aiosqlite.Connection):
     async def drain(self, work: Work, name: str) -> None:
         """Whole batches cross to the connection's thread, where its methods would cross for each statement."""
         await self._execute(work.drain, _Connection(self._conn, name))  # type: ignore[no-untyped-call]
+
+    def join(self) -> None:
+        """After a failed connect, its thread still reports to the loop, which must not close before then."""
+        if self._thread.is_alive():
+            self._thread.join()
 
 
 class _Connection:

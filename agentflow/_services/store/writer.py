@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..._values.errors import AgentflowError, StoreError
+from ..._values.errors import AgentflowError, RunBusy, StoreError
 from . import claims, owners, posts
 from .claims import Claim
 from .posts import Post, Written
@@ -69,17 +69,17 @@ class Writer(Worker):
         return tx.moved
 
     def handle(self, connection: Connection, items: list[Any]) -> None:
+        for claim in [item.claim for item in items if type(item) is Abandon]:
+            claim.failure = claim.failure or RunBusy("The claim was given up.")
+            self.claims.pop(claim.token, None)
+            self._abandoned.append(claim.token)
         posted = [item for item in items if type(item) is Post and item.claim.failure is None]
         jobs = [item for item in items if type(item) is Job]
         work = [job for job in jobs if job.work is not None]
         if posted or work:
             self._commit(connection, posted, work)
-        for item in items:
-            if type(item) is Abandon:
-                self.claims.pop(item.claim.token, None)
-                self._abandoned.append(item.claim.token)
-            elif item is _LEAVE:
-                self._leave(connection)
+        if items[-1] is _LEAVE:
+            self._leave(connection)
         wake(job.future for job in jobs)
 
     def fail(self, items: list[Any], error: BaseException) -> None:
