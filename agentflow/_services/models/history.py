@@ -34,6 +34,7 @@ def fitted(messages: list[Message], quirks: Quirks, origin: str, *, has_tools: b
     """Chat Completions messages that obey `quirks`. Only those that `origin` made keep their reasoning."""
     if not all(map(_is_plain, messages)):
         messages = list(_paired([_tidied(message, quirks, origin) for message in _unfolded(messages)], quirks))
+        messages = list(_never_empty(messages))
         if not (has_tools or quirks.undeclared_tools):
             messages = list(map(_as_prose, messages))
     messages = list(_named(messages, quirks.names))
@@ -51,7 +52,10 @@ def with_instruction(messages: list[Message], text: str) -> list[Message]:
 
 
 def _is_plain(message: Message) -> bool:
-    return type(message.get("content")) is str and message.get("role") in _PLAIN_ROLES and message.keys() <= _PLAIN_KEYS
+    content = message.get("content")
+    return (
+        type(content) is str and content != "" and message.get("role") in _PLAIN_ROLES and message.keys() <= _PLAIN_KEYS
+    )
 
 
 def _unfolded(messages: Iterable[Message]) -> Iterator[Message]:
@@ -149,6 +153,14 @@ def _answered(result: Message, calls: list[Message], results: list[Message | Non
     wanted = result["tool_call_id"]
     waiting = (place for place, call in enumerate(calls) if results[place] is None and wanted in (call["id"], None))
     return next(waiting, None)
+
+
+def _never_empty(messages: list[Message]) -> Iterator[Message]:
+    for message in messages:
+        if message["content"] != "":
+            yield message
+        elif message["role"] not in ("system", "developer"):
+            yield message | {"content": EMPTY}
 
 
 def _as_prose(message: Message) -> Message:
