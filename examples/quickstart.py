@@ -60,7 +60,8 @@ def main():
     answer = results[-1]
     printable = "".join(character if character.isprintable() else " " for character in answer.summary)
     print(f"\n{question}\n{textwrap.fill(printable, 100)}\n")
-    print(f"The history is in {'AGENTFLOW_STORE' if store else STORE}. To read it: agentflow show {answer.run_id}")
+    command = "uv run agentflow" if "UV" in os.environ else "agentflow"
+    print(f"The history is in {'AGENTFLOW_STORE' if store else STORE}. To read it: {command} show {answer.run_id}")
 
 
 if __name__ == "__main__":
