@@ -10,12 +10,8 @@ from typing import Any
 
 from .._values.errors import ConfigError
 
-MAX_BYTES = 1_000_000
-_HINTS = {
-    "“": "a curly quote, where a straight one is needed",
-    "”": "a curly quote, where a straight one is needed",
-    "#": "a comment must start with //, not #",
-}
+MAX_BYTES = 250_000
+_STRING_OR_COMMENT = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|/\*.*?(?:\*/|\Z)|(?://|#)[^\n]*""", re.S)
 
 
 class BrokenJSON(ConfigError, json.JSONDecodeError):
@@ -64,11 +60,12 @@ def _parse_json(text: str, source: str) -> Any:
         except ValueError:
             import json5  # comments, trailing commas and single quotes; far slower
 
+            text = _STRING_OR_COMMENT.sub(lambda part: f"//{part[0]}" if part[0][0] == "#" else part[0], text)
             value, problem, position = json5.parse(text)
     except RecursionError:
         problem, position = "deep", -1
     if problem is None:
-        return value
+        return json.loads(json.dumps(value))  # json5 leaves an escaped surrogate pair as two characters
     # Raised out here, so that no exception that holds the text is chained to it.
     if position < 0:
         raise BrokenJSON(f"{source} is nested too deeply.")
@@ -82,8 +79,10 @@ def _cause(text: str, position: int) -> str:
         return "the text ends before a bracket or a quote is closed"
     if found == "\n":
         return "a quote is not closed"
-    if found in _HINTS:
-        return _HINTS[found]
+    if found in "“”":
+        return "a curly quote, where a straight one is needed"
+    if found == "`":
+        return "remove the Markdown fence around the JSON"
     if before == ":":
         return "a value is missing, or is not in quotes"
     if found in "\"'{" and before not in ",[{":

@@ -15,8 +15,10 @@ _VOCABULARY_URL = "https://openaipublic.blob.core.windows.net/encodings/{}.tikto
 """Never fetched: tiktoken names its cached file after it."""
 _DEFAULT_VOCABULARY = "cl100k_base"
 _LIKELY_TOKEN = re.compile(
-    r"[ _.']?[A-Z]?[a-z]{1,10}| ?[A-Z]{1,4}|[0-9]{1,3}| ?[!-/:-@\[-`{-~]{1,3}\n{0,2}| ?[\u0370-\u052f]{1,2}| ?[^\x00-\x7f]|\s{1,16}|.",
-    re.DOTALL,
+    r"[ _.']?[A-Z]?[a-z]{1,10}| ?[A-Z]{1,4}|[0-9]{1,3}"  # a short word or number
+    r"| ?[!-/:-@\[-`{-~]{1,3}\n{0,2}"  # punctuation
+    r"| ?[\u0370-\u052f]{1,2}| ?[^\x00-\x7f]"  # Greek and Cyrillic, then all other scripts
+    r"|\s{1,16}|."
 )
 
 

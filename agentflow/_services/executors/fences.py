@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterator
 
 UNKNOWN = "unknown"
@@ -26,7 +27,8 @@ def infer_lang(code: str) -> str:
     if code.startswith(("python ", "python3 ", "pip")):
         return "sh"
     try:
-        compile(code, "<block>", "exec", dont_inherit=True)
+        with warnings.catch_warnings(action="ignore"):  # they are about the model's code, not the program's
+            compile(code, "<block>", "exec", dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return UNKNOWN
     return "python"

@@ -1,0 +1,41 @@
+import importlib
+from pathlib import Path
+
+import pytest
+
+import agentflow
+from agentflow import coding
+from agentflow._values.left_out import MODULES
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_a_left_out_module_says_what_to_use(module):
+    assert not list(Path(agentflow.__file__).parent.glob(module.replace(".", "/") + ".py"))
+    with pytest.raises(ImportError, match="leaves out") as caught:
+        importlib.import_module(f"agentflow.{module}.inner")
+    assert MODULES[module] in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from agentflow import SwarmAgent",
+        "from agentflow import runtime_logging",
+        "import agentflow; agentflow.runtime_logging.start()",
+        "from agentflow.agentchat import initiate_group_chat",
+        "from agentflow.oai import OpenAILLMConfigEntry",
+        "from agentflow.io import IOWebsockets",
+        "from agentflow.coding import YepCodeCodeExecutor",
+        "from agentflow.code_utils import generate_code",
+        "from agentflow.agentchat.contrib.capabilities import teachability",
+    ],
+)
+def test_the_explanation_survives_each_kind_of_import(statement):
+    with pytest.raises(ImportError, match="agentflow leaves out AutoGen's"):
+        exec(statement, {})
+
+
+def test_other_names_are_simply_missing():
+    assert not hasattr(coding, "nonsense")
+    with pytest.raises(ModuleNotFoundError, match="No module named"):
+        importlib.import_module("agentflow.nonsense")

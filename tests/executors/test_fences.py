@@ -1,0 +1,69 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agentflow._services.executors.fences import fenced_blocks, named_file, silence_pip
+from agentflow.code_utils import CODE_BLOCK_PATTERN, content_str, extract_code, infer_lang
+from agentflow.coding import MarkdownCodeExtractor
+
+PIECES = ["```", "```\n", "\n```", "`", "\n", "\r\n", "\r", " ", "\t", "py", "é", "x = 1"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=30).map("".join))
+def test_the_scanner_agrees_with_the_published_pattern(text):
+    assert list(fenced_blocks(text)) == re.findall(CODE_BLOCK_PATTERN, text, re.DOTALL)
+
+
+@given(st.text(st.characters(exclude_characters="`\r")))
+def test_any_code_comes_out_as_it_went_in(code):
+    [block] = MarkdownCodeExtractor().extract_code_blocks(f"Try:\n```\n{code}\n```\nDone")
+    assert block.code == code
+
+
+@pytest.mark.parametrize("text", ["x```a\n" * 200_000, "```" + " " * 1_000_000], ids=["unclosed", "spaces"])
+def test_huge_text_without_a_block(text):
+    assert list(fenced_blocks(text)) == []
+
+
+def test_extract_code():
+    assert extract_code("no") == [("unknown", "no")]
+    assert extract_code("```\nx\n``` `y` ```py\r\nz\r\n```") == [("", "x"), ("py", "z")]
+    assert extract_code("```sh\nx\n``` `y`", detect_single_line_code=True) == [("sh", "x"), ("", "y")]
+    assert extract_code("<sh>ls</>", pattern=r"<(\w+)>(.*?)</>") == [("sh", "ls")]
+
+
+@pytest.mark.parametrize(
+    ("code", "language"),
+    [("pip install x", "sh"), ("x = 1", "python"), ("x is 1", "python"), ("a b", "unknown"), ("\0", "unknown")],
+)
+def test_infer_lang(code, language):
+    assert infer_lang(code) == language
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("# filename: a/b c.py\r", "a/b c.py"),
+        ("# plot.py", "plot.py"),
+        ("<!-- filename: i.html -->", "i.html"),
+        ("/* s.css */", "s.css"),
+        ("# read and/or write", None),
+        ("# filename:", None),
+    ],
+)
+def test_named_file(line, name):
+    assert named_file(f"{line}\nx") == name
+
+
+def test_silence_pip():
+    assert silence_pip("pip install a\npip install -qqq b", "sh") == "pip install -qqq a\npip install -qqq b"
+    assert silence_pip("pip install a\n!pip install b", "python") == "pip install a\n!pip install -qqq b"
+
+
+def test_content_str():
+    assert content_str([{"type": "text", "text": "a"}, {"type": "image_url", "image_url": {}}]) == "a<image>"
+    for content, error in [(3, TypeError), (["a"], TypeError), ([{}], AssertionError), ([{"type": "x"}], ValueError)]:
+        with pytest.raises(error):
+            content_str(content)
