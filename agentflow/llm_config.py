@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 from ._values.errors import ConfigError
+from ._values.left_out import explain_missing
 from ._values.messages import copied
 
 __all__ = ["LLMConfig"]
@@ -164,3 +165,7 @@ def _masked(value: Any) -> Any:
     if isinstance(value, list):
         return [_masked(item) for item in value]
     return re.sub(r"://[^/\s]*@", "://**********@", value) if isinstance(value, str) else value
+
+
+def __getattr__(name: str) -> object:
+    raise explain_missing(__name__, name)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from agentflow.llm_config import LLMConfig
+from agentflow import ConversableAgent, LLMConfig
 
 A, B = {"model": "a", "api_key": "hush", "tags": ["x"]}, {"model": "b", "base_url": "http://u:hush@127.0.0.1:1"}
 
@@ -65,3 +65,12 @@ async def test_with_blocks_nest_and_belong_to_their_task():
     configs = [LLMConfig(A), LLMConfig(B)]
     assert await asyncio.gather(*map(current_in, configs)) == [(config, False) for config in configs]
     assert LLMConfig.get_current_llm_config() is None
+
+
+def test_agents_take_it_directly_or_from_a_with_block(lab):
+    config = LLMConfig(lab.config("m"), temperature=0.25)
+    with config:
+        inside = ConversableAgent("inside", human_input_mode="NEVER")
+    for agent in (inside, lab.plain("direct", llm_config=config)):
+        assert agent.generate_reply([{"role": "user", "content": "hi"}]) == "m(hi)"
+    assert [request["temperature"] for request in lab.requests["m"]] == [0.25, 0.25]
