@@ -1,0 +1,133 @@
+import json
+from contextlib import suppress
+from functools import cache
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agentflow._services.models.apis import APIS
+from agentflow._services.models.failures import Failure, from_status
+from agentflow._services.models.reading import StreamReader, read_body
+from agentflow._services.models.sse import EventParser
+from tests.models.vendors import Said, Vendor
+from tests.models.vendors.common import Seen, as_events
+
+VENDOR_OF = {"chat": "deepseek", "responses": "responses", "messages": "anthropic", "gemini": "google"}
+SAID = Said("é\u2028🙂\r\n data: x", [("add", {"a": "ü"}), ("add", {})])
+every_api = pytest.mark.parametrize("api", APIS)
+anything = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["type", "text", "code"]), inner),
+    max_leaves=4,
+)
+
+
+@cache
+def wire(api, stream):
+    seen = Seen({"stream": stream, "stream_options": {"include_usage": True}}, "", [], [], None, "stream" * stream)
+    body = Vendor(VENDOR_OF[api]).raw(seen, SAID).body
+    return body if stream else json.dumps(body).encode()
+
+
+def read(api, *chunks):
+    reader = StreamReader(APIS[api])
+    text = "".join(piece for chunk in chunks for piece in reader.feed(chunk))
+    return text, reader.answer()
+
+
+def gist(answer):
+    calls = [call["function"] for call in answer.message.get("tool_calls", ())]
+    calls = [(call["name"], json.loads(call["arguments"])) for call in calls]
+    return answer.message["content"], calls, answer.usage, answer.native, answer.finish_reason, answer.model
+
+
+@every_api
+@given(st.data(), st.sampled_from([b"\n", b"\r\n", b"\r"]))
+def test_a_stream_equals_the_plain_reply_however_it_is_split(api, data, line_end):
+    stream = b"\xef\xbb\xbf: hello\n\n" + wire(api, True).replace(b"\r\n", b"\n")
+    stream = stream.replace(b"\n", line_end)
+    cuts = data.draw(st.lists(st.integers(0, len(stream)), max_size=60) | st.just(range(len(stream))))
+    text, answer = read(api, *(stream[a:b] for a, b in pairwise([0, *sorted(cuts), len(stream)])))
+    assert gist(answer) == gist(read_body(APIS[api], wire(api, False)))
+    assert (text, gist(answer)[1]) == (SAID.text, SAID.calls)
+
+
+@every_api
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_is_cut_anywhere_is_whole_or_a_failure(api, stream):
+    data, failures = wire(api, stream), 0
+    for end in range(0, len(data), 7):
+        try:
+            answer = read(api, data[:end])[1] if stream else read_body(APIS[api], data[:end])
+        except Failure as failure:
+            failures += failure.retry
+        else:
+            assert gist(answer)[:2] == (SAID.text, SAID.calls)
+    assert failures > len(data) / 7 * 0.8
+
+
+def damaged(value, data):
+    """With one part, at any depth, replaced."""
+    if not isinstance(value, dict | list) or not value or data.draw(st.integers(0, 5)) == 5:
+        return data.draw(anything)
+    value = value.copy()
+    key = data.draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    value[key] = damaged(value[key], data)
+    return value
+
+
+@every_api
+@given(st.data())
+def test_a_misshapen_reply_is_an_answer_or_a_failure(api, data):
+    lines = wire(api, True).split(b"\n")
+    events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+    place = data.draw(st.integers(0, len(events) - 1))
+    events[place] = damaged(events[place], data)
+    stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+    for body in (stream, json.dumps(damaged(json.loads(wire(api, False)), data)).encode()):
+        with suppress(Failure):
+            assert isinstance(read_body(APIS[api], body).message["content"], str | None)
+
+
+@given(
+    st.integers(300, 599), st.binary(max_size=20) | anything.map(lambda v: json.dumps({"error": v}).encode()), st.text()
+)
+def test_any_error_response_is_classified(status, body, retry_after):
+    failure = from_status(status, {"retry-after": retry_after}, body)
+    assert isinstance(failure.text, str) and (failure.delay is None or failure.delay >= 0)
+
+
+def test_the_fields_of_an_event():
+    parser = EventParser()
+    assert parser.feed(b"id: 1\nevent: x\ndata:a\ndata:  b\n\n: note\n\ndata: c") == [b"a\n b"]
+    assert (parser.end(), parser.stray) == ([b"c"], [])
+
+
+def deltas(*sent, **last):
+    return as_events([*({"choices": [{"delta": delta}]} for delta in sent), {"choices": None, **last}], done=True)
+
+
+@pytest.mark.parametrize("more", [{}, {"index": 0, "id": "b"}, {"index": 1}])
+def test_calls_without_an_index_or_an_id_stay_apart(more):
+    first = {key: {"index": 0, "id": "a"}[key] for key in more}
+    pieces = [
+        {"function": {"name": "add", "arguments": f'{{"a": {n}}}'}} | keys for n, keys in enumerate([first, more])
+    ]
+    answer = read("chat", deltas(*({"tool_calls": [piece]} for piece in pieces)))[1]
+    assert gist(answer)[1] == [("add", {"a": 0}), ("add", {"a": 1})]
+    assert len({call["id"] for call in answer.message["tool_calls"]}) == 2
+
+
+def test_oddities_of_compatible_servers():
+    listed = {"content": [{"type": "thinking", "thinking": []}, {"type": "text", "text": "a"}]}
+    stream = deltas(listed, None, {"content": "HIGH"}, {"content": "LOW"}, x_groq={"usage": {"prompt_tokens": 5}})
+    answer = read("chat", stream.replace(b"HIGH", rb"\ud83d").replace(b"LOW", rb"\ude42"))[1]
+    assert (answer.message["content"], answer.usage.prompt_tokens) == ("a🙂", 5)
+
+
+def test_a_bare_error_in_the_middle_of_a_stream():
+    first = wire("gemini", True).partition(b"\r\n\r\n")[0]
+    with pytest.raises(Failure, match="busy"):
+        read("gemini", first, b'\n\n{\n  "error": {\n "code": 503, "message": "busy"}\n}\n')

@@ -1,0 +1,233 @@
+import asyncio
+import itertools
+import json
+import socket
+import traceback
+from email.utils import formatdate
+
+import pytest
+
+from agentflow._services.models import exchange, retries
+from agentflow._values.errors import (
+    ContextOverflow,
+    ModelAccessDenied,
+    ModelError,
+    ModelRefusal,
+    ModelTimeout,
+    ModelUnavailable,
+)
+from tests.models.calling import ADD, AT_ONCE, HI, Watcher, ask, error, with_results
+from tests.models.vendors import NATIVE_APIS, Raw, Said, Vendor
+from tests.support.lab import eventually
+
+pytestmark = pytest.mark.anyio
+EVENTS = "text/event-stream"
+ONE_WORD = b'data: {"choices": [{"delta": {"content": "half"}}]}\n\n'
+
+
+@pytest.fixture(autouse=True)
+def no_backoff(monkeypatch):
+    monkeypatch.setattr(retries, "backoff", lambda failures: 0.001 * 2**failures)
+
+
+@pytest.mark.parametrize(
+    ("raw", "kind", "attempts"),
+    [
+        *((error(status), ModelUnavailable, 3) for status in (408, 409, 429, 498, 500, 503, 529)),
+        *((error(status), ModelError, 1) for status in (400, 404, 422)),
+        *((error(status, headers={}), ModelAccessDenied, 1) for status in (401, 402, 403)),
+        (error(402), ModelAccessDenied, 3),
+        (error(429, code="insufficient_quota"), ModelAccessDenied, 1),
+        (error(429, details={"error_code": "enforced_spend_limit_reached"}), ModelAccessDenied, 1),
+        (error(429, details=[{"violations": [{"quotaId": "RequestsPerDayPerProject"}]}]), ModelAccessDenied, 1),
+        (error(400, details=[{"reason": "API_KEY_INVALID"}]), ModelAccessDenied, 1),
+        (error(429, headers={"Retry-After": "3600"}), ModelUnavailable, 1),
+        (error(503, headers={"Retry-After": formatdate(2**33, usegmt=True)}), ModelUnavailable, 1),
+        (error(500, headers={"X-Should-Retry": "false"}), ModelUnavailable, 1),
+        (error(400, headers={"X-Should-Retry": "true"}), ModelError, 3),
+        (error(400, code="tool_use_failed"), ModelError, 3),
+        (error(400, code="context_length_exceeded"), ContextOverflow, 1),
+        (error(400, "Prompt is too long: 9 tokens"), ContextOverflow, 1),
+        (error(500, "Context size has been exceeded."), ContextOverflow, 1),
+        (error(400, code="content_filter"), ModelRefusal, 1),
+        (error(200, code=502), ModelUnavailable, 3),
+        (error(200, code=402), ModelAccessDenied, 1),
+        (error(200, type="invalid_request_error"), ModelError, 1),
+        (Raw([{"error": {"message": "no"}}], 400), ModelError, 1),
+        (Raw("<html><h1>Bad gateway</h1></html>", 502, kind="text/html"), ModelUnavailable, 3),
+        (Raw("<html>Sign in</html>", kind="text/html"), ModelUnavailable, 3),
+        (Raw({"choices": []}), ModelUnavailable, 3),
+        (Raw("", 307, {"Location": "/elsewhere"}), ModelError, 1),
+        (Raw(itertools.repeat(b"x" * 4096), 400), ModelError, 1),
+    ],
+)
+async def test_each_failure_has_its_error_and_its_number_of_attempts(raw, kind, attempts):
+    with Vendor("openai") as vendor, pytest.raises(ModelError) as caught:
+        vendor.otherwise = raw
+        await ask(vendor.config())
+    failure = caught.value
+    assert (type(failure), len(vendor.seen)) == (kind, attempts)
+    facts = (failure.provider, failure.model, failure.status, failure.request_id)
+    assert facts == ("openai", "gpt-4o", raw.status, "req-77")
+    assert all(str(fact) in str(failure) for fact in facts) and len(str(failure)) < 1000
+
+
+async def test_the_wait_is_the_servers_or_else_it_doubles():
+    gemini = error(429, headers={}, details=[{"retryDelay": "0.02s"}])
+    script = [error(500, headers={}), error(500, headers={}), error(503, headers={"Retry-After": "0.01"}), gemini]
+    watcher = Watcher()
+    with Vendor("openai", *script) as vendor:
+        await ask(vendor.config(max_retries=4), watcher=watcher)
+    assert watcher.delays == [0.001, 0.002, 0.01, 0.02]
+    assert watcher.log == ["starting", "not billed", "retrying"] * 4 + ["starting", "succeeded"]
+
+
+@pytest.mark.parametrize("name", NATIVE_APIS)
+@pytest.mark.parametrize("ending", [b"", b'data: {"type": "error", "error": {"type": "overloaded_error"}}\n\n'])
+async def test_a_stream_that_breaks_off_is_asked_again(name, ending):
+    def half(seen):
+        events = vendor.raw(seen, "a first reply that is lost " * 3).body.replace(b"\r", b"").split(b"\n\n")
+        return Raw(b"\n\n".join([*events[: len(events) * 3 // 4], ending]), kind=EVENTS)
+
+    watcher = Watcher(stream=True)
+    with Vendor(name, half, "second") as vendor:
+        reply = await ask(vendor.config(), watcher=watcher)
+    assert (reply.message["content"], "".join(watcher.tokens)) == ("second", "second")
+    assert watcher.log == ["starting", "possibly billed", "retrying", "starting", "succeeded"]
+
+
+def dripping(vendor, first, then=b""):
+    yield first
+    while not vendor.closing.wait(0.01):
+        yield then
+
+
+@pytest.mark.parametrize(
+    ("limits", "then", "kind", "words"),
+    [
+        ({"idle_timeout": 0.1}, b"", ModelTimeout, "idle_timeout"),
+        ({"timeout": 0.5, "idle_timeout": 60}, b": keep-alive\n\n", ModelTimeout, "`timeout`"),
+        ({"timeout": 0.5, "stream": False}, b"\n", ModelTimeout, "`timeout`"),
+        ({"max_response_bytes": 5000}, ONE_WORD * 50, ModelError, "5,000 bytes"),
+        ({"max_response_bytes": 5000, "stream": False}, b"x" * 3000, ModelError, "5,000 bytes"),
+    ],
+)
+async def test_a_reply_that_stalls_or_never_ends(limits, then, kind, words):
+    watcher = Watcher(stream=True)
+    with Vendor("openai") as vendor, pytest.raises(kind, match=words):
+        vendor.otherwise = Raw(dripping(vendor, ONE_WORD, then), kind=EVENTS)
+        await ask(vendor.config(max_retries=0, **limits), watcher=watcher)
+    assert watcher.log == ["starting", "possibly billed"]
+
+
+async def test_a_finished_stream_that_stays_open_is_whole(monkeypatch):
+    monkeypatch.setattr(exchange, "LINGER_SECONDS", 0.02)
+    with Vendor("openai", lambda seen: Raw(dripping(vendor, vendor.raw(seen, "all").body), kind=EVENTS)) as vendor:
+        assert (await ask(vendor.config(stream=True))).message["content"] == "all"
+
+
+async def test_missing_usage_counts_as_the_most_it_could_be():
+    watcher = Watcher(stream=True)
+    with Vendor("openai", Raw({"choices": [{"message": {"content": "plain"}}]})) as vendor:
+        with pytest.warns(UserWarning, match="no usage"):
+            reply = await ask(vendor.config(max_tokens=7), watcher=watcher)
+        assert watcher.tokens == ["plain"]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (watcher.quotes[0].input_tokens, 7)
+
+
+async def test_a_connection_found_closed_gets_one_retry_for_free():
+    with Vendor("openai", None, "back", None, None) as vendor:
+        assert (await ask(vendor.config(max_retries=0))).message["content"] == "back"
+        with pytest.raises(ModelUnavailable, match="connection broke"):
+            await ask(vendor.config(max_retries=0))
+    assert len(vendor.seen) == 4
+
+
+async def test_failover_goes_in_order_and_the_error_tells_of_every_entry():
+    watcher = Watcher()
+    with socket.socket() as closed, Vendor("anthropic", error(404, "gone")) as vendor:
+        closed.bind(("127.0.0.1", 0))
+        down = {"model": "down", "base_url": f"http://127.0.0.1:{closed.getsockname()[1]}", "price": [0, 0]}
+        with pytest.raises(ModelError, match="gone") as caught:
+            await ask([down | {"max_retries": 0}, vendor.config()], watcher=watcher)
+    assert "'down'" in caught.value.__notes__[0] and "cannot be reached" in caught.value.__notes__[0]
+    assert watcher.log == ["starting", "not billed", "retrying", "starting", "not billed"]
+
+
+@pytest.mark.parametrize("status", [200, 401])
+async def test_no_key_reaches_an_error(status):
+    with Vendor("openai", lambda seen: error(status, f"\x1b[2J{seen.headers}", type="invalid")) as vendor:
+        config = vendor.config(default_headers={"X-Tenant-Token": "other-secret"})
+        with pytest.raises(ModelError) as caught:
+            await ask(config)
+    text = "".join(traceback.format_exception(caught.value))
+    assert "[hidden]" in text and not any(secret in text for secret in (vendor.key, "other-secret", "\x1b"))
+    assert caught.value.__context__ is None
+
+
+async def test_cancelling_settles_the_attempt_and_frees_its_place():
+    watcher = Watcher(stream=True)
+    with Vendor("openai", lambda seen: Raw(dripping(vendor, ONE_WORD), kind=EVENTS)) as vendor:
+        call = asyncio.create_task(ask(vendor.config(max_in_flight=1), watcher=watcher))
+        await eventually(lambda: watcher.tokens)
+        call.cancel()
+        await asyncio.wait([call])
+        assert (await ask(vendor.config(max_in_flight=1))).message["content"] == "fine"
+    assert call.cancelled() and watcher.log == ["starting", "possibly billed"]
+
+
+@pytest.mark.filterwarnings("ignore:.*does not take `temperature`")
+async def test_what_a_deployment_refuses_is_learned_once():
+    def reasoner(seen):
+        if "max_tokens" in seen.body:
+            return error(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
+        if "stream_options" in seen.body:
+            return error(400, "Unrecognized request argument supplied: stream_options")
+        if "temperature" in seen.body:
+            return error(400, "Unsupported value: 'temperature' does not support 0.")
+        return Raw({"choices": [{"message": {"content": "ok"}}], "usage": {"prompt_tokens": 1}})
+
+    with Vendor("azure") as vendor:
+        vendor.otherwise = reasoner
+        for _ in range(2):
+            await ask(vendor.config(max_tokens=9, temperature=0, stream=True, max_retries=0))
+    assert len(vendor.seen) == 5
+    assert vendor.seen[-1].body == {"model": vendor.model, "messages": HI, "stream": True, "max_completion_tokens": 9}
+
+
+async def test_a_refusal_that_teaches_nothing_new_ends_the_call():
+    with Vendor("openai") as vendor, pytest.raises(ModelError, match="alternate"):
+        vendor.otherwise = error(400, "Roles must alternate")
+        await ask(vendor.config(), HI * 2)
+    assert [len(seen.body["messages"]) for seen in vendor.seen] == [2, 1]
+
+
+async def test_reasoning_that_is_refused_is_left_out():
+    script = [Said(calls=[("add", {})]), error(400, "Invalid `signature` in `thinking` block")]
+    with Vendor("anthropic", *script) as vendor:
+        await ask(vendor.config(), with_results(HI, await ask(vendor.config(), tools=[ADD])), tools=[ADD])
+    assert ["signature" in seen.text for seen in vendor.seen] == [False, True, False]
+
+
+async def test_azure_tries_a_dotted_name_without_its_dots_and_then_with_them():
+    with Vendor("azure", error(404, code="DeploymentNotFound", headers=AT_ONCE), model="gpt-4.1") as vendor:
+        await ask(vendor.config())
+    assert [seen.path.split("/")[3] for seen in vendor.seen] == ["gpt-41", "gpt-4.1"]
+
+
+@pytest.mark.parametrize("name", NATIVE_APIS)
+async def test_a_quote_bounds_the_request_and_a_budgets_limit_is_sent(name):
+    watcher = Watcher(limit=123)
+    with Vendor(name) as vendor:
+        await ask(vendor.config(), [{"role": "user", "content": "é" * 500}], watcher)
+    [quote] = watcher.quotes
+    assert 1000 < quote.input_tokens < 1300 and (quote.output_limit, quote.price(1000, 1000)) == (None, 3)
+    assert 'okens": 123' in json.dumps(vendor.seen[0].body)
+
+
+async def test_a_quote_covers_every_choice():
+    own, added = Watcher(), Watcher(limit=90)
+    with Vendor("openai") as vendor:
+        await ask(vendor.config(n=3, max_tokens=10), watcher=own)
+        await ask(vendor.config(n=3), watcher=added)
+    assert (own.quotes[0].output_limit, vendor.seen[1].body["max_tokens"]) == (30, 30)
