@@ -14,7 +14,7 @@ from .overrides import call_user, invoke
 from .place import Chat, current, transcript
 from .summary import output_of, summary_of
 
-_LIMITS = ("termination_message", "max_consecutive_auto_reply", "human_exit", "max_round")
+_LIMITS = ("termination_message", "max_consecutive_auto_reply", "human_exit")
 
 
 async def converse(entry: Entry, context: dict[str, Any]) -> ChatResult:
@@ -39,7 +39,7 @@ async def _take_turns(chat: Chat, entry: Entry, context: dict[str, Any], turns: 
         if message is None:
             return
         await invoke(sender, send, message, recipient, request_reply=True, silent=entry.silent)
-        if chat.stop_reason in _LIMITS and recipient._group_messages() is None:
+        if chat.stop_reason in _LIMITS:
             return
     chat.stop_reason = chat.stop_reason or "max_turns"
 

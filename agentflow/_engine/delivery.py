@@ -87,7 +87,8 @@ async def reply_to(agent: Participant, sender: Any) -> Any:
     await anyio.lowlevel.checkpoint()
     token = _in_progress.set(None)  # what a reply function sends is complete when `send` returns
     try:
-        return await invoke(agent, generate_reply, messages=transcript(agent._home, sender), sender=sender)
+        messages = transcript(agent._home, sender) if hasattr(agent, "_home") else None
+        return await invoke(agent, generate_reply, messages=messages, sender=sender)
     finally:
         _in_progress.reset(token)
 

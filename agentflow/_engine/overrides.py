@@ -49,3 +49,9 @@ async def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     """Call the user's code, once all that it may act on is durable."""
     await current().chat.run.flush()
     return await call(function, *args, **kwargs)
+
+
+async def call_method(owner: object, name: str, /, *args: Any) -> Any:
+    """For a method whose stock version is quick, plain code."""
+    method = own_method(owner, name)
+    return getattr(owner, name)(*args) if method is None else await call_user(method, *args)

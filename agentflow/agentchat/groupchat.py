@@ -1,0 +1,121 @@
+"""Chats among several agents: a `GroupChat` holds the rules, and a `GroupChatManager` runs it."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._engine import group_history, group_rounds
+from .._engine.entrance import awaited, blocking
+from .._engine.overrides import stock_methods
+from .._engine.place import link, memory
+from .._engine.replies import Reply
+from .._values.errors import ConfigError, NoEligibleSpeaker
+from .._values.messages import Message
+from ._group import GroupChat
+from ._replying import Messages, stock_entries
+from .agent import Agent
+from .conversable_agent import ConversableAgent, HumanInputMode
+
+__all__ = ["Agent", "ConversableAgent", "GroupChat", "GroupChatManager", "NoEligibleSpeaker"]
+
+_Removal = str | Callable[[str], str] | None
+
+
+@stock_methods
+class GroupChatManager(ConversableAgent):
+    """An agent that answers a message by running its group. Its model, if it has one, picks the speakers."""
+
+    def __init__(
+        self,
+        groupchat: GroupChat,
+        name: str = "chat_manager",
+        max_consecutive_auto_reply: int | None = sys.maxsize,
+        human_input_mode: HumanInputMode = "NEVER",
+        system_message: str | list[Any] | None = "Group chat manager.",
+        silent: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(groupchat, GroupChat):
+            raise ConfigError(f"`groupchat` must be a GroupChat, not {type(groupchat).__name__}.")
+        super().__init__(
+            name,
+            system_message,
+            max_consecutive_auto_reply=max_consecutive_auto_reply,
+            human_input_mode=human_input_mode,
+            **kwargs,
+        )
+        if self.client is not None:
+            if self.llm_config.get("tools") or self.llm_config.get("functions"):
+                raise ConfigError("A group's manager calls no tools: take them out of its `llm_config`.")
+            groupchat._with_model_clients(self.client)
+        self._groupchat, self._silent = groupchat, silent
+        groupchat._home.name = groupchat._home.name or f"{name}'s group"  # sessions match by name
+        about = {"trigger": Agent, "config": groupchat, "init_config": groupchat, "reset_config": GroupChat.reset}
+        self._reply_func_list[:0] = [entry | about for entry in _RUN_CHAT]
+
+    @property
+    def groupchat(self) -> GroupChat:
+        return self._groupchat
+
+    @property
+    def last_speaker(self) -> Any:
+        """Who sent the message that the manager is passing on, or else the group's last."""
+        return link(self._groupchat._home, None).speaker
+
+    def chat_messages_for_summary(self, agent: Agent) -> list[Message]:
+        return self._groupchat.messages
+
+    def run_chat(self, messages: Messages = None, sender: Agent | None = None, config: Any = None) -> Reply:
+        return blocking(group_rounds.run_chat, self, messages, sender, config)
+
+    async def a_run_chat(self, messages: Messages = None, sender: Agent | None = None, config: Any = None) -> Reply:
+        return await awaited(group_rounds.run_chat, self, messages, sender, config)
+
+    def resume(
+        self, messages: list[Message] | str, remove_termination_string: _Removal = None, silent: bool | None = False
+    ) -> tuple[Any, Message]:
+        """Load saved messages. The agent that is returned goes on by sending its message, with clear_history=False."""
+        return blocking(group_history.resume, self, messages, remove_termination_string)
+
+    async def a_resume(
+        self, messages: list[Message] | str, remove_termination_string: _Removal = None, silent: bool | None = False
+    ) -> tuple[Any, Message]:
+        return await awaited(group_history.resume, self, messages, remove_termination_string)
+
+    def messages_from_string(self, message_string: str) -> Any:
+        return group_history.parsed(message_string)
+
+    def messages_to_string(self, messages: list[Message]) -> str:
+        return json.dumps(messages)
+
+    def clear_agents_history(self, reply: Message, groupchat: GroupChat) -> str:
+        return group_history.clear_agents_history(reply, groupchat)
+
+    def _prepare_chat(
+        self, recipient: Any, clear_history: bool, prepare_recipient: bool = True, reply_at_receive: bool = True
+    ) -> None:
+        super()._prepare_chat(recipient, clear_history, prepare_recipient, reply_at_receive)
+        group = self._groupchat
+        if clear_history:
+            group.reset()
+        link(group._home, None)  # a stored chat records the history that is touched here
+        for member in self._members():
+            if member is not recipient:
+                # Ours too, or a shared manager would pile up every chat's messages.
+                (memory().emptied if clear_history else link)(self._home, member)
+                member._prepare_chat(self, clear_history, False, reply_at_receive)
+
+    def _members(self) -> list[ConversableAgent]:
+        return [agent for agent in self._groupchat.agents if hasattr(agent, "_home") and agent is not self]
+
+    def _companions(self) -> Iterable[Any]:
+        return [*self._members(), *super()._companions()]
+
+    def _group_messages(self) -> list[Message]:
+        return self._groupchat.messages
+
+
+_RUN_CHAT = stock_entries(GroupChatManager, group_rounds.run_chat)
