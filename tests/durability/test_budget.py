@@ -1,0 +1,92 @@
+import asyncio
+
+import pytest
+
+import agentflow
+from agentflow import Budget, BudgetExceeded, Store, a_initiate_chats
+from tests.support.lab import CALL_COST, entry, tool_calls
+
+pytestmark = pytest.mark.anyio
+STORES = pytest.mark.parametrize("store", [None, "runs.db"])
+
+
+def fan_out(lab, count, *replies):
+    bot = lab.plain("bot", llm_config={"config_list": [lab.config("bot", *replies)], "max_tokens": 10})
+    return [entry(lab.plain("user"), bot, f"chat {n}", chat_id=n) for n in range(count)]
+
+
+@STORES
+@pytest.mark.parametrize(("budget", "most"), [(Budget(usd=3), 25), (Budget(tokens=2200), 20), (Budget(calls=7), 7)])
+async def test_a_cap_holds_when_a_hundred_chats_start_at_once(lab, store, budget, most):
+    with pytest.raises(BudgetExceeded) as caught:
+        await a_initiate_chats(fan_out(lab, 100), budget=budget, store=store)
+    assert most - 3 <= lab.calls <= most
+    assert len(caught.value.results) == lab.calls  # those in flight were let finish
+
+
+@STORES
+async def test_calls_wait_for_room_when_only_their_worst_cases_exceed_the_cap(lab, store):
+    results = await a_initiate_chats(fan_out(lab, 20), budget=Budget(usd=20 * CALL_COST + 0.3), store=store)
+    assert [result.status for result in results.values()] == ["done"] * 20
+
+
+@STORES
+async def test_retries_count(lab, store):
+    with pytest.raises(BudgetExceeded):
+        await a_initiate_chats(fan_out(lab, 1, 500, 500, "ok"), budget=Budget(calls=2), store=store)
+    assert lab.calls == 2
+
+
+async def test_earlier_attempts_count_and_a_larger_budget_resumes(lab):
+    for _ in range(2):
+        with pytest.raises(BudgetExceeded):
+            await a_initiate_chats(fan_out(lab, 5), budget=Budget(calls=3), store="runs.db", run_id="r")
+    assert ((await Store("runs.db").load("r")).status, lab.calls) == ("over_budget", 3)
+    await a_initiate_chats(fan_out(lab, 5), budget=Budget(calls=5), store="runs.db", run_id="r")
+    assert lab.calls == 5
+
+
+async def test_a_config_with_no_output_limit_gets_one_that_fits(lab):
+    await a_initiate_chats([entry(lab.plain("user"), lab.bot("bot"))], budget=Budget(usd=1))
+    [request] = lab.requests["bot"]
+    assert 100 < (request.get("max_tokens") or request["max_completion_tokens"]) < 500
+
+
+async def test_a_reply_that_the_budget_cut_short_is_not_taken_as_the_answer(lab):
+    queue = [entry(lab.plain("user"), lab.bot("bot", {"content": "half", "finish_reason": "length"}, "whole"))]
+    with pytest.raises(BudgetExceeded):
+        await a_initiate_chats(queue, budget=Budget(usd=1), store="runs.db", run_id="r")
+    assert (await a_initiate_chats(queue, budget=Budget(usd=99), store="runs.db", run_id="r"))[0].summary == "whole"
+
+
+async def test_a_tool_cannot_swallow_the_budgets_error(lab):
+    user, bot, inner = lab.plain("user"), lab.bot("bot", tool_calls(("consult", {}))), lab.bot("inner")
+
+    def consult():
+        try:
+            return user.initiate_chat(inner, message="help", max_turns=1).summary
+        except Exception:
+            return "never mind"
+
+    user.register_function({"consult": consult})
+    with pytest.raises(BudgetExceeded):
+        await a_initiate_chats([entry(user, bot, max_turns=2)], budget=Budget(calls=1), on_error="continue")
+    assert lab.calls == 1
+
+
+async def test_a_dollar_cap_on_an_unpriced_model_is_refused_before_any_call(lab):
+    mystery = lab.plain("mystery", llm_config={"model": "mystery-9000", "base_url": lab.url, "api_key": "k"})
+    queue = [entry(lab.plain("user"), lab.bot("bot")), entry(lab.plain("user"), mystery)]
+    with pytest.raises(agentflow.ConfigError, match="mystery-9000"):
+        await a_initiate_chats(queue, budget=Budget(usd=99))
+    assert lab.calls == 0
+
+
+async def test_a_scopes_daily_cap_covers_all_its_runs_and_no_one_elses(lab):
+    def run(scope):
+        return a_initiate_chats(fan_out(lab, 4), budget=Budget(scope_usd_per_day=1), store="runs.db", scope=scope)
+
+    outcomes = await asyncio.gather(*(run("acme") for _ in range(5)), return_exceptions=True)
+    assert any(isinstance(outcome, BudgetExceeded) for outcome in outcomes)
+    assert 0.5 < lab.calls * CALL_COST <= 1
+    assert len(await run("globex")) == 4

@@ -1,0 +1,123 @@
+import asyncio
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agentflow import BudgetExceeded, ChatResult
+from agentflow._engine.graph import Graph, Progress
+from agentflow._engine.scheduler import BLOCKED, Scheduler, Suspended, run_together
+
+
+@st.composite
+def graphs(draw):
+    """Prerequisites by position, in an order that is not topological."""
+    size = draw(st.integers(1, 14))
+    place = draw(st.permutations(range(size)))
+    needs = [()] * size
+    for rank in range(1, size):
+        needs[place[rank]] = tuple(place[i] for i in draw(st.sets(st.integers(0, rank - 1), max_size=3)))
+    return Graph("graph", range(size), needs)
+
+
+def expected_outcome(graph, fates, chat):
+    before = [expected_outcome(graph, fates, earlier) for earlier in graph.prerequisites[chat]]
+    if "failed" in before or "blocked" in before:
+        return "blocked"
+    return "skipped" if before and "done" not in before else fates[chat]
+
+
+@given(graphs(), st.integers(1, 5), st.data())
+def test_every_chat_runs_once_after_its_prerequisites_and_within_the_limit(graph, limit, data):
+    fates = [data.draw(st.sampled_from(["done", "done", "done", "failed", "skipped"])) for _ in graph.ids]
+    lengths = [data.draw(st.integers(0, 6)) for _ in graph.ids]
+    running, started = set(), []
+
+    async def run_chat(chat, skip, results):
+        assert all(earlier in results for earlier in graph.prerequisites[chat])
+        started.append(chat)
+        running.add(chat)
+        assert len(running) <= limit
+        for _ in range(lengths[chat]):
+            await asyncio.sleep(0)
+        running.remove(chat)
+        if skip:
+            return ChatResult(status="skipped", stop_reason=BLOCKED if skip == "blocked" else None)
+        return ChatResult(status=fates[chat], error=ValueError() if fates[chat] == "failed" else None)
+
+    scheduler = Scheduler(graph, run_chat, limit=limit, on_error="continue")
+    asyncio.run(scheduler.run())
+    assert sorted(started) == list(graph.ids)
+    for chat, result in scheduler.results.items():
+        outcome = "blocked" if result.stop_reason == BLOCKED else result.status
+        assert outcome == expected_outcome(graph, fates, chat)
+
+
+@given(graphs(), st.randoms(use_true_random=False))
+def test_a_chat_starts_as_soon_as_its_own_prerequisites_end(graph, random):
+    async def main():
+        gates = {}
+
+        async def run_chat(chat, skip, results):
+            gates[chat] = asyncio.Event()
+            await gates[chat].wait()
+            return ChatResult()
+
+        task = asyncio.create_task(Scheduler(graph, run_chat, limit=99, on_error="raise").run())
+        ended = set()
+        while len(ended) < len(graph.ids):
+            for _ in range(6):
+                await asyncio.sleep(0)
+            assert set(gates) == {chat for chat in graph.ids if ended.issuperset(graph.prerequisites[chat])}
+            chat = random.choice(sorted(gates.keys() - ended))
+            gates[chat].set()
+            ended.add(chat)
+        await task
+
+    asyncio.run(main())
+
+
+@given(graphs(), st.data())
+def test_waiting_chats_hold_no_slot_and_go_on_when_woken(graph, data):
+    asks = data.draw(st.sets(st.sampled_from(graph.ids)))
+
+    async def run_chat(chat, skip, results):
+        if chat in asks:
+            raise Suspended([f"q{chat}"])
+        return ChatResult()
+
+    async def main():
+        scheduler = Scheduler(graph, run_chat, limit=1, on_error="raise")
+        await scheduler.run()
+        free = {chat for chat in graph.ids if asks.isdisjoint([chat, *graph.ancestors(chat)])}
+        assert set(scheduler.results) == free
+        while scheduler.waiting:
+            asks.remove(chat := min(scheduler.waiting))
+            scheduler.wake([f"q{chat}"])
+            await scheduler.run()
+        assert set(scheduler.results) == set(graph.ids)
+
+    asyncio.run(main())
+
+
+def test_the_longest_remaining_chain_goes_first():
+    progress = Progress(Graph("graph", "abcde", [(), (), (1,), (2,), ()]))
+    assert [progress.take() for _ in range(4)] == [1, 0, 4, None]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("error", "others_finish"), [(ValueError("boom"), False), (BudgetExceeded("spent"), True)])
+async def test_only_a_control_error_lets_the_other_jobs_finish(error, others_finish):
+    finished = []
+
+    async def fail():
+        raise error
+
+    async def slow():
+        await asyncio.sleep(0.05)
+        finished.append(True)
+
+    with pytest.raises(type(error)) as caught:
+        await run_together([slow, fail, fail])
+    assert caught.value is error
+    assert bool(finished) == others_finish
