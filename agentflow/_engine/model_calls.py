@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from typing import Any, Literal
 
+from .._services.observers import CallEnded, observers
 from .._values.budget import DEFAULT_OUTPUT_LIMIT
 from .._values.calls import Attempt, CallWatcher, ModelReply, ModelRequest
 from .._values.errors import BudgetExceeded, ModelError
@@ -28,7 +29,12 @@ async def call_model(client: Client, agent: str, request: ModelRequest, cache: A
 
     async def work(step: Step) -> dict[str, Any]:
         watcher = _Watcher(client, agent, step)
-        reply = await client._models.complete(request, watcher, cache=cache, scope=place.chat.run.scope)
+        try:
+            reply = await client._models.complete(request, watcher, cache=cache, scope=place.chat.run.scope)
+        except BaseException as error:
+            watcher.tell_observers(request, error)
+            raise
+        watcher.tell_observers(request, reply)
         watcher.finish(reply)
         live.append(reply)
         if not place.chat.journal.is_stored:
@@ -54,6 +60,7 @@ class _Watcher(CallWatcher):
         self._began = time.monotonic()
         self._reserved = Charge("", self._chat.id, agent, "reserved", Usage(""))
         self._limit: int | None = None
+        self._attempt: Attempt | None = None
         self.wants_tokens = self._run.wants_tokens
 
     async def starting(self, attempt: Attempt) -> int | None:
@@ -68,7 +75,7 @@ class _Watcher(CallWatcher):
             self.failed(possibly_billed=False)  # the store may hold the reservation by now
             raise
         self._reserved = replace(charge, usage=reserved_usage(attempt.model, attempt.quote, grant))
-        self._limit = grant.output_limit
+        self._limit, self._attempt = grant.output_limit, attempt
         return grant.output_limit
 
     def succeeded(self, usage: Usage) -> None:
@@ -93,6 +100,14 @@ class _Watcher(CallWatcher):
         event = Retry(chat_id=self._chat.id, call_id=self._step.key, agent=self._agent, error=str(error), delay=delay)
         self._run.post(*self._step.records, event)
         self._step.records.clear()
+
+    def tell_observers(self, request: ModelRequest, outcome: ModelReply | BaseException) -> None:
+        if observers and self._attempt is not None:
+            about: dict[str, Any] = {"chat_id": self._chat.id, "call_id": self._step.key, "agent": self._agent}
+            seconds = time.monotonic() - self._began
+            self._run.observe(
+                CallEnded(seconds=seconds, attempt=self._attempt, request=request, outcome=outcome, **about)
+            )
 
     def finish(self, reply: ModelReply) -> None:
         usage = reply.usage

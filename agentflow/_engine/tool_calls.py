@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from .._services.bridge import call
+from .._services.observers import ToolCutOff
 from .._services.tools import Tool, ToolContext, parse_arguments
 from .._values.errors import CONTROL_ERRORS
 from .._values.events import ToolEnded, ToolStarted
@@ -103,10 +104,14 @@ async def _run(agent: Participant, name: str, tool: Tool, keywords: dict[str, An
         keywords = keywords | {tool.context_parameter: context}
     try:
         ok, text = True, tool.text_of(await call(tool.function, **keywords))
-    except CONTROL_ERRORS:
-        raise
-    except Exception as error:
-        run.raise_if_halted()  # the tool may have wrapped a control error in one of its own
+    except BaseException as error:
+        try:
+            if isinstance(error, CONTROL_ERRORS) or not isinstance(error, Exception):
+                raise
+            run.raise_if_halted()  # the tool may have wrapped a control error in one of its own
+        except BaseException as cause:
+            run.observe(ToolCutOff(chat_id=chat.id, call_id=step.key, error=cause))
+            raise
         ok, text = False, f"Error: {error if str(error) else type(error).__name__}"
     step.records.append(ToolEnded(ok=ok, result=text, seconds=time.monotonic() - began, **about))
     return text if ok else {"error": text}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from .._values.events import BaseEvent
 
@@ -11,3 +12,25 @@ observers: list[Callable[[object, BaseEvent], None]] = []
 
 They are quick and never raise. They see no tokens, and nothing that is replayed.
 """
+
+
+class CallEnded(BaseEvent):
+    """For observers alone: a model call is over, with its retries. A cached reply sends none."""
+
+    type: str = "call_ended"
+    call_id: str
+    agent: str
+    seconds: float
+    attempt: Any
+    """The last `Attempt`."""
+    request: Any
+    outcome: Any
+    """The `ModelReply`, or the exception."""
+
+
+class ToolCutOff(BaseEvent):
+    """For observers alone: a tool that started will send no `ToolEnded`."""
+
+    type: str = "tool_cut_off"
+    call_id: str
+    error: Any
