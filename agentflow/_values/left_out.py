@@ -61,7 +61,7 @@ NAMES = _table(
     ("", "Completion ChatCompletion", _WRAPPER),
     ("", "generate_code improve_function improve_code generate_assertions implement", _WRAPPER),
     ("", "eval_function_completions PassAssertionFilter timeout_handler get_powershell_command", _EXECUTORS),
-    ("", "WORKING_DIR", "Give `work_dir`; without it each run has a temporary folder."),
+    ("", "WORKING_DIR", "Give `work_dir`; without it code gets a temporary folder."),
     ("", "SwarmAgent SwarmResult initiate_swarm_chat a_initiate_swarm_chat run_swarm a_run_swarm", _GROUPS),
     ("", "AFTER_WORK ON_CONDITION AfterWork AfterWorkOption OnCondition OnContextCondition register_hand_off", _GROUPS),
     ("", "initiate_group_chat a_initiate_group_chat run_group_chat a_run_group_chat ReplyResult", _GROUPS),

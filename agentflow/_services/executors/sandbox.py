@@ -82,7 +82,7 @@ def _links_to(program: Path) -> Iterator[Path]:
 
 
 class SandboxCommandLineCodeExecutor(CommandLineExecutor):
-    """Runs blocks under bubblewrap. Without `work_dir`, each run has a temporary folder of its own."""
+    """Runs blocks under bubblewrap. Without `work_dir`, it uses temporary folders that tenants do not share."""
 
     def __init__(
         self,
