@@ -67,8 +67,9 @@ import asyncio, signal, sys, threading, agentflow
 signal.signal(signal.SIGINT, signal.default_int_handler)
 config = {"model": "bot", "base_url": sys.argv[1], "api_key": "k", "price": [1, 1]}
 user, bot = agentflow.ConversableAgent("user"), agentflow.AssistantAgent("bot", llm_config=config)
+chat = {"sender": user, "recipient": bot, "message": "hi", "silent": True}
 try:
-    agentflow.initiate_chats([{"sender": user, "recipient": bot, "message": "hi", "silent": True}], store="runs.db", run_id="r")
+    agentflow.initiate_chats([chat], store="runs.db", run_id="r")
 except KeyboardInterrupt:
     print(asyncio.run(agentflow.Store("runs.db").load("r")).status)
 """
