@@ -72,6 +72,9 @@ class SqliteDriver:
                 raise StoreError(f"There is no store at {self.name}.")
         elif os.path.isfile(self.name) and 0 < os.path.getsize(self.name) < _SMALLEST_DATABASE:
             raise StoreError(f"The store {self.name} cannot be used: file is not a database.")
+        elif self._create and not os.access(self.name, os.W_OK):
+            # SQLite would first leave read-only files beside it, which keep it unwritable once it is mended.
+            raise StoreError(f"The store {self.name} cannot be used: the file is not writable.")
         elif os.path.exists(f"{self.name}-wal"):
             # Closing a writable connection would fold a stranger's log into their file.
             with closing(_patiently(self.name, lambda: self._open("ro"))) as raw:

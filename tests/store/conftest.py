@@ -1,0 +1,65 @@
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from agentflow._services.store import Store, owners
+from tests.support.postgres import postgres, postgres_url  # noqa: F401
+
+_PROGRAM = """
+import asyncio, os, signal, sys, time
+sys.path.insert(0, {root!r})
+from agentflow._services.store import *
+from agentflow._services.store import owners
+from agentflow._values.budget import *
+from agentflow._values.errors import *
+from tests.store.samples import *
+
+owners.LEASE_SECONDS = {lease}
+
+async def main():
+    store = Store({where!r})
+{body}
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def where(request, tmp_path):
+    return str(tmp_path / "runs.db") if request.param == "sqlite" else request.getfixturevalue("postgres_url")
+
+
+@pytest.fixture
+async def store(where):
+    async with Store(where) as store:
+        yield store
+
+
+@pytest.fixture
+def short_lease(monkeypatch):
+    monkeypatch.setattr(owners, "LEASE_SECONDS", 0.6)
+
+
+@pytest.fixture
+def program():
+    """Start the body of an async function, which has an unopened `store`, in another process."""
+    children = []
+
+    def start(where, body):
+        source = _PROGRAM.format(
+            root=str(Path(__file__).parents[2]),
+            lease=owners.LEASE_SECONDS,
+            where=str(where),
+            body=textwrap.indent(textwrap.dedent(body), "    "),
+        )
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        children.append(subprocess.Popen([sys.executable, "-u", "-c", source], text=True, **pipes))
+        return children[-1]
+
+    yield start
+    for child in children:
+        with child:
+            child.kill()

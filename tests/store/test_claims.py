@@ -1,0 +1,222 @@
+import asyncio
+import os
+import signal
+import time
+
+import pytest
+
+from agentflow._services.store import CancelRequested, Store, claim_chat, claim_run, control, owners
+from agentflow._values.errors import RunBusy, RunNotFound
+from tests.store.samples import (
+    charge,
+    finished,
+    line_from,
+    output_of,
+    running,
+    said,
+    spec,
+    sql,
+    texts,
+    types,
+    until_status,
+)
+
+pytestmark = pytest.mark.anyio
+
+HOLD = """
+    log = await claim_run(store, spec())
+    log.post(said("first"), effect(state="started"), charge("c", "reserved"))
+    await log.flush()
+    print("holding")
+    await asyncio.to_thread(input)
+"""
+
+
+async def test_of_many_callers_one_gets_the_run(store):
+    outcomes = await asyncio.gather(*(claim_run(store, spec()) for _ in range(8)), return_exceptions=True)
+    [log] = [outcome for outcome in outcomes if not isinstance(outcome, RunBusy)]
+    await finished(store, "r", scope="acme")
+    await log.release(None)
+    async with running(store) as log:
+        assert log.earlier_status == "crashed"
+
+
+async def test_a_killed_owner_is_taken_over_at_once(store, where, program):
+    child = program(where, HOLD)
+    assert await line_from(child) == "holding"
+    run = await store.load("r")
+    assert (run.status, run.in_doubt, run.possibly_billed) == ("running", [], [])
+    with pytest.raises(RunBusy, match="'r'"):
+        await claim_run(store, spec())
+    child.kill()
+    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)  # a zombie is dead too
+    crashed = await store.load("r")
+    assert (crashed.status, len(crashed.in_doubt), [call.usd for call in crashed.possibly_billed]) == (
+        "crashed",
+        1,
+        [1],
+    )
+    async with running(store) as log:
+        assert (log.earlier_status, await texts(store)) == ("crashed", ["first"])
+    assert (await store.load("r")).possibly_billed == crashed.possibly_billed
+
+
+async def test_a_frozen_owner_loses_its_lease_and_cannot_write(short_lease, store, where, program):
+    late = """
+    log.post(said("stale"))
+    for attempt in (log.flush, log.keep_alive, lambda: log.ask(question()), lambda: log.release("done")):
+        try:
+            await attempt()
+        except RunBusy:
+            print("refused")
+    """
+    child = program(where, HOLD + late)
+    assert await line_from(child) == "holding"
+    async with store:
+        await store._write(lambda tx: child.send_signal(signal.SIGSTOP))  # so that it holds no lock as it freezes
+    await until_status(store, "crashed")
+    async with running(store) as log:
+        child.send_signal(signal.SIGCONT)
+        child.stdin.write("\n")
+        assert (await output_of(child)).split() == ["refused"] * 4
+        log.post(said("second"))
+    assert await texts(store) == ["first", "second"]
+
+
+async def test_the_lease_is_renewed_while_the_loop_is_blocked(short_lease, store, where):
+    async with running(store, "a"), running(store, "b"):
+        [(first,)] = sql(where, "SELECT expires_at FROM owners")
+        deadline = time.monotonic() + 30
+        while sql(where, "SELECT expires_at FROM owners") == [(first,)]:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+    assert sql(where, "SELECT count(*) FROM claims") == [(0,)]
+
+
+@pytest.mark.parametrize(
+    ("host", "born", "status"), [("elsewhere", "1", "running"), (None, "1", "crashed"), (None, None, "running")]
+)
+async def test_a_pid_counts_only_on_its_host_and_with_its_birth(store, where, host, born, status):
+    if not owners._birth(os.getpid()):
+        pytest.skip("this system does not tell when a process was born")
+    await finished(store, status=None)
+    pid = os.getppid()
+    host, born = host or owners._host(os.getpid()), born or owners._birth(pid)
+    sql(where, f"INSERT INTO owners VALUES ('o', '{host}', {pid}, '{born}', {time.time() + 600})")
+    sql(where, "INSERT INTO claims VALUES ('c', 1, '', 'o')")
+    assert await control.status(store, "r", None) == status
+
+
+@pytest.mark.parametrize("delay", [0, 0.0003, 0.001])
+async def test_a_cancelled_claim_holds_nothing(store, delay):
+    task = asyncio.create_task(claim_run(store, spec()))
+    await asyncio.sleep(0)
+    time.sleep(delay)
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
+    await finished(store)
+
+
+async def test_a_program_that_never_closes_its_store_still_exits(where, program):
+    body = """
+    await store.__aenter__()
+    await claim_run(store, spec())
+    await store.runs()
+    """
+    assert await output_of(program(where, body)) == ""
+    assert (await Store(where).load("r")).status == "crashed"
+
+
+async def test_a_forked_child_opens_its_own_connections(where, program):
+    body = """
+    import warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+    async with store, running(store, "parent"):
+        if (pid := os.fork()) == 0:
+            import threading
+            thread = threading.Thread(target=asyncio.run, args=(finished(store, "child", said("hi")),))
+            thread.start()
+            thread.join()
+            os._exit(0)
+        os.waitpid(pid, 0)
+        print(await texts(store, "child"), await control.status(store, "parent", None))
+    """
+    assert await output_of(program(where, body)) == "['hi'] running"
+
+
+async def test_several_processes_create_and_share_one_store(where, program):
+    body = """
+    print("ready")
+    input()
+    async with store:
+        for number in range(10):
+            await finished(store, f"{os.getpid()} {number}", said("hi"), charge("c"))
+    """
+    children = [program(where, body) for _ in range(4)]
+    for child in children:
+        assert await line_from(child) == "ready"
+    for child in children:
+        print(file=child.stdin, flush=True)
+    await asyncio.gather(*map(output_of, children))
+    assert [(run.status, run.last_seq) for run in await Store(where).runs()] == [("done", 2)] * 40
+    assert sql(where, "SELECT sum(usd) FROM days") == [(40,)]
+    assert sql(where, "SELECT * FROM owners") == []
+
+
+async def test_chats_are_claimed_one_by_one_and_share_the_numbering(store):
+    await control.create(store, spec(chats=(1, "1")), engine="temporal")
+    await control.mark_running(store, "r", None)
+    one, other = await claim_chat(store, "r", None, 1), await claim_chat(store, "r", None, "1")
+    assert one.earlier == spec(chats=(1, "1"))
+    for attempt in (lambda: claim_chat(store, "r", None, 1), lambda: claim_run(store, spec())):
+        with pytest.raises(RunBusy):
+            await attempt()
+    one.on_commit = (seen := []).extend
+    for log, text in ((one, "a"), (other, "b"), (one, "c")):
+        log.post(said(text))
+        await log.flush()
+    await one.release("failed")
+    await other.release(None)
+    assert [event.seq for event in seen] == [2, 4]
+    assert (await control.state(store, "r", None))[:2] == ("running", 4)
+
+
+async def test_force_fences_a_chats_living_owner_but_not_a_runs(store):
+    await control.create(store, spec(), engine="temporal")
+    old = await claim_chat(store, "r", None, 1)
+    old.post(charge("c", "reserved"))
+    await old.flush()
+    new = await claim_chat(store, "r", None, 1, force=True)
+    with pytest.raises(RunBusy):
+        await old.keep_alive()
+    old.post(said("stale"))
+    with pytest.raises(RunBusy):
+        await old.release(None)
+    await new.release(None)
+    assert (await texts(store), len((await store.load("r")).possibly_billed)) == ([], 1)
+    async with running(store, "local"):
+        with pytest.raises(RunBusy):
+            await claim_chat(store, "local", None, 1, force=True)
+
+
+async def test_a_shared_run_is_cancelled_when_its_last_chat_lets_go(store):
+    await control.create(store, spec(chats=(1, 2, 3)), engine="temporal")
+    logs = [await claim_chat(store, "r", None, chat) for chat in (1, 2)]
+    await control.cancel(store, "r", None)
+    for log in logs:
+        with pytest.raises(CancelRequested):
+            await log.keep_alive()
+        log.post(said("last words"))
+        await log.release(None)
+        with pytest.raises(CancelRequested):
+            await claim_chat(store, "r", None, 3, force=True)
+    assert await types(store) == ["message", "message", "run_ended"]
+
+
+async def test_a_chat_of_a_missing_or_ended_run_cannot_be_claimed(store):
+    await finished(store, status="failed")
+    with pytest.raises(RunBusy, match="has ended"):
+        await claim_chat(store, "r", None, 1)
+    with pytest.raises(RunNotFound):
+        await claim_chat(store, "r", "acme", 1)

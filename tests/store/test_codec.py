@@ -1,0 +1,87 @@
+import dataclasses
+import datetime
+import enum
+import json
+
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agentflow._services.store.codec import chat_key, dumps, loads
+
+any_text = st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from("\0\\\ud800"))
+scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | any_text
+json_values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(any_text, inner), max_leaves=10)
+odd_keys = scalars | st.binary() | st.tuples(st.integers()) | st.dates() | st.frozensets(st.integers())
+odd_values = st.recursive(
+    odd_keys | st.builds(object) | st.complex_numbers() | st.floats(),
+    lambda inner: st.lists(inner) | st.dictionaries(odd_keys, inner),
+    max_leaves=10,
+)
+
+
+@given(json_values)
+def test_json_reads_back_as_it_was(value):
+    text = dumps(value)
+    assert loads(text.encode().decode()) == value and "\0" not in text
+
+
+@given(odd_values)
+def test_any_value_gives_json_that_is_stable(value):
+    text = dumps(value)
+    assert json.dumps(loads(dumps(loads(text)))) == json.dumps(loads(text.encode()))
+
+
+@given(st.integers() | any_text)
+def test_a_chat_id_keeps_its_type(chat_id):
+    assert loads(chat_key(chat_id)) == chat_id
+
+
+class Order(pydantic.BaseModel):
+    due_on: datetime.date = pydantic.Field(alias="dueOn")
+
+
+@dataclasses.dataclass
+class Client:
+    url: str
+    key: str = dataclasses.field(repr=False)
+
+
+class Hostile(dict):
+    def items(self):
+        raise RuntimeError
+
+
+class Talkative:
+    def __repr__(self):
+        return "Talkative(api_key='secret')"
+
+
+@pytest.mark.parametrize(
+    ("value", "stored"),
+    [
+        (Order(dueOn="2030-01-02"), {"dueOn": "2030-01-02"}),
+        (Client("u", "secret"), {"url": "u"}),
+        (enum.Enum("Colour", {"RED": "red"}).RED, "red"),
+        (datetime.date(2030, 1, 2), "2030-01-02"),
+        (Talkative(), "<Talkative>"),
+        ([Hostile(a=1), 1], ["<Hostile>", 1]),
+        pytest.param([10**5000], ["<int>"], id="huge"),
+    ],
+)
+def test_objects_are_stored_as_plain_data_or_a_mark(value, stored):
+    assert loads(dumps(value)) == stored
+
+
+def test_great_depth_is_cut_off():
+    value = []
+    for _ in range(50_000):
+        value = [value]
+    assert '"<list>"' in dumps(value)
+
+
+def test_an_iterator_is_not_consumed():
+    numbers = iter([1])
+    dumps({"numbers": numbers})
+    assert list(numbers) == [1]
