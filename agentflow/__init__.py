@@ -69,6 +69,7 @@ from .oai import (
 )
 
 if _typing.TYPE_CHECKING:
+    from ._runtime import Runtime
     from ._services.store import Store
     from .code_utils import DEFAULT_MODEL, FAST_MODEL
 
@@ -113,6 +114,7 @@ __all__ = [
     "RunCancelled",
     "RunChanged",
     "RunNotFound",
+    "Runtime",
     "SenderRequired",
     "SenderRequiredError",
     "Store",
@@ -137,7 +139,12 @@ __all__ = [
 ]
 
 # Loaded on first use, to keep `import agentflow` quick.
-_LAZY_NAMES = {"Store": "._services.store", "DEFAULT_MODEL": ".code_utils", "FAST_MODEL": ".code_utils"}
+_LAZY_NAMES = {
+    "Runtime": "._runtime",
+    "Store": "._services.store",
+    "DEFAULT_MODEL": ".code_utils",
+    "FAST_MODEL": ".code_utils",
+}
 _LAZY_MODULES = (
     "code_utils",
     "coding",

@@ -14,6 +14,7 @@ from .._values.events import RunResumed, RunStarted
 from .._values.records import RunLog, RunSpec
 from .graph import Mode
 from .memory import Private
+from .options import Options
 from .plan import Plan
 from .run import Run
 
@@ -27,7 +28,7 @@ async def claim(
     store = await stack.enter_async_context(open_store(where))
     spec = spec_of(run, plan, source)
     with anyio.CancelScope(shield=True):
-        log = await claim_run(store, spec)
+        log = await claim_run(store, spec, unattended=run.host is not None)
     run.attach(log)
     try:
         if log.earlier is not None:
@@ -46,11 +47,15 @@ async def claim(
 
 
 def spec_of(run: Run, plan: Plan, source: str | None = None) -> RunSpec:
-    options = run.options
+    return spec_for(run.id, run.scope, run.options, plan, flow=run.host.flow if run.host else None, source=source)
+
+
+def spec_for(
+    run_id: str, scope: str | None, options: Options, plan: Plan, *, flow: str | None, source: str | None = None
+) -> RunSpec:
     inputs = None if options.inputs is None else dict(options.inputs)
-    flow = run.host.flow if run.host else None
     return RunSpec(
-        run.id, run.scope, plan.graph.mode, plan.outline(), inputs, options.session, flow, source, options.stored()
+        run_id, scope, plan.graph.mode, plan.outline(), inputs, options.session, flow, source, options.stored()
     )
 
 

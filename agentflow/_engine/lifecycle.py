@@ -13,7 +13,7 @@ import anyio
 from .._services.console import Console
 from .._services.lifetimes import loop_resources
 from .._values.errors import AgentflowError, BudgetExceeded, ConfigError, RunCancelled, StoreError
-from .._values.events import RunEnded, RunStarted
+from .._values.events import RunEnded, RunStarted, RunWaiting
 from .._values.records import SessionRecord
 from .._values.results import ChatId, ChatResult, RunStatus
 from .claim import claim
@@ -160,10 +160,10 @@ class _Attempt:
         log, scheduler = self._run.log, self.scheduler
         await scheduler.run()
         while log is not None and (questions := scheduler.open_questions):
-            self._error = Suspended(questions)  # first, since parking ends the lease
             if await log.park(questions):
+                self._error = Suspended(questions)
+                self._run.observe(RunWaiting())
                 return
-            self._error = None
             scheduler.wake(await log.answered(questions))
             await scheduler.run()
         self._run.raise_if_halted()
@@ -184,8 +184,10 @@ class _Attempt:
         if self._error is None and self._run.options.session is not None and not self._run.is_closed:
             done = [chat for chat in self._plan.graph.order if results[chat].status == "done"]
             self._run.post(SessionRecord(by_names(self.chats.finished.merged(done))))
+        # A host takes the run up again once the store works.
+        is_left = self._run.host is not None and isinstance(self._error, StoreError)
         try:
-            await self._release(status_after(cause), None if cause is None else described(cause))
+            await self._release(None if is_left else status_after(cause), None if cause is None else described(cause))
         except AgentflowError as error:
             if self._error is not None and isinstance(error, StoreError) and error is not self._error:
                 self._error.add_note(f"The run's end could not be stored: {error}")

@@ -5,8 +5,11 @@ from __future__ import annotations
 import itertools
 import threading
 import uuid
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+from anyio.lowlevel import checkpoint
 
 from .._services.console import Console
 from .._services.observers import observers
@@ -17,6 +20,9 @@ from .memory import Home, Outside, Private, Source
 from .options import Options
 from .participant import Settings
 from .spending import Account
+
+TOKENS_PER_TURN = 32
+"""A burst of tokens gives way to the host app, and to its own readers, after so many."""
 
 
 @dataclass(slots=True)
@@ -58,6 +64,9 @@ class Run:
         self._halted_by: BaseException | None = None
         self._seq = 0
         self._numbering = threading.Lock()
+        self._uncommitted: deque[BaseEvent] = deque()
+        """Posted events, and the tokens that came after them and must not overtake them."""
+        self._tokens = 0
         self._charges = itertools.count(1)
         self._attempt = uuid.uuid4().hex[:12]
 
@@ -106,7 +115,11 @@ class Run:
         for event in events:
             self.observe(event)
         if self.log is not None:
-            if records:
+            if events and self.wants_tokens:
+                with self._numbering:
+                    self.log.post(*records)
+                    self._uncommitted += events
+            elif records:
                 self.log.post(*records)
         elif self.feed is not None:
             with self._numbering:
@@ -116,8 +129,12 @@ class Run:
 
     def announce(self, event: BaseEvent) -> None:
         """Tell of an event that is never stored."""
-        event.run_id, event.seq = self.id, self._seq
-        self._hand_over(event)
+        with self._numbering:
+            event.run_id, event.seq = self.id, self._seq
+            if self._uncommitted and event.type == "token":
+                self._uncommitted.append(event)
+            else:
+                self._hand_over(event)
 
     async def flush(self) -> None:
         if self.log is not None:
@@ -126,6 +143,10 @@ class Run:
     async def make_room(self) -> None:
         if self.feed is not None:
             await self.feed.make_room()
+        if self.host is not None:
+            self._tokens += 1
+            if not self._tokens % TOKENS_PER_TURN:
+                await checkpoint()
 
     def observe(self, event: BaseEvent) -> None:
         """Tell the console and the process's observers, which do not wait for a commit."""
@@ -135,9 +156,16 @@ class Run:
             observer(self, event)
 
     def _committed(self, events: Sequence[BaseEvent]) -> None:
-        for event in events:
-            self._seq = event.seq
-            self._hand_over(event)
+        held = self._uncommitted
+        with self._numbering:
+            for event in events:
+                self._seq = event.seq
+                self._hand_over(event)
+                if held and held[0] is event:
+                    held.popleft()
+                while held and held[0].type == "token":
+                    held[0].seq = self._seq
+                    self._hand_over(held.popleft())
 
     def _hand_over(self, event: BaseEvent) -> None:
         if self.feed is not None:

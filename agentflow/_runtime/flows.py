@@ -1,0 +1,120 @@
+"""From a flow's name and inputs to a job: for a new run, and for a stored one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .._engine.claim import spec_for
+from .._engine.lifecycle import Job, check
+from .._engine.options import OPTION_NAMES, Options
+from .._engine.plan import Plan, Queue
+from .._services.bridge import call
+from .._services.store import Store
+from .._values.budget import Budget
+from .._values.errors import ConfigError
+from .._values.messages import copied
+from .._values.records import RunSpec
+
+Flow = Queue | Callable[[dict[str, Any]], Queue | Awaitable[Queue]]
+
+DEEPEST_INPUT = 64
+
+
+class BadRequest(ConfigError):
+    """The fault lies with whoever asked for the run, and the message holds nothing that they may not see."""
+
+
+class UnknownFlow(BadRequest):
+    pass
+
+
+class MissingInput(BadRequest, KeyError):
+    __str__ = BaseException.__str__
+
+
+class _Inputs(dict[str, Any]):
+    """Tells a missing input from any other `KeyError` of a flow function."""
+
+    def __missing__(self, name: object) -> Any:
+        raise MissingInput(f"The input {name!r:.80} is missing.")
+
+
+class Flows:
+    def __init__(self, flows: Mapping[str, Flow], store: Store) -> None:
+        if not isinstance(flows, Mapping):
+            raise ConfigError(f"`flows` must be a dict from names to flows, not a {type(flows).__name__}.")
+        for name, flow in flows.items():
+            if not (isinstance(name, str) and name and name.isprintable()):
+                raise ConfigError(f"A flow's name must be printable text, not {name!r:.80}.")
+            if not callable(flow) and (isinstance(flow, str) or not isinstance(flow, Sequence)):
+                raise ConfigError(
+                    f"Flow {name!r} must be a queue, or a function from inputs to one, not a {type(flow).__name__}."
+                )
+        self._flows, self._store = dict(flows), store
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._flows)
+
+    async def prepare(self, name: str, options: Options) -> tuple[RunSpec, Job]:
+        """A new run, with all checked that can be before it starts. The options have its id."""
+        job = await self._job(name, replace(options, inputs=_as_json(options.inputs or {}), store=self._store))
+        plan = _plan(job)
+        await check(plan, job.options)
+        assert options.run_id is not None
+        return spec_for(options.run_id, options.scope, job.options, plan, flow=name), job
+
+    async def load(self, spec: RunSpec) -> Job:
+        """The job of a stored run, which has no host yet. Plan it with `spec.mode`."""
+        return await self._job(spec.flow, options_of(spec, self._store))
+
+    async def _job(self, name: object, options: Options) -> Job:
+        if not isinstance(name, str) or name not in self._flows:
+            raise UnknownFlow(f"There is no flow {name!r:.80}. The flows are: {', '.join(self._flows) or 'none'}.")
+        flow = self._flows[name]
+        if not callable(flow):
+            return Job(flow, options)
+        return Job(await call(flow, _Inputs(copied(dict(options.inputs or {})))), options, fills_inputs=False)
+
+
+def options_of(spec: RunSpec, store: Store) -> Options:
+    stored = {name: value for name, value in spec.options.items() if name in OPTION_NAMES}
+    stored["budget"] = Budget(**stored["budget"]) if stored.get("budget") else None
+    return Options(
+        inputs=spec.inputs, store=store, run_id=spec.run_id, scope=spec.scope, session=spec.session, **stored
+    )
+
+
+def _plan(job: Job) -> Plan:
+    try:
+        return job.plan()
+    except ConfigError as error:
+        fault = str(error)
+    replace(job, fills_inputs=False).plan()  # raises if the queue itself is at fault
+    raise BadRequest(fault)
+
+
+def _as_json(value: Any, where: str = "inputs", depth: int = 0) -> Any:
+    """A copy that reads back from the store as it is, so that every attempt gets the same inputs."""
+    if depth > DEEPEST_INPUT:
+        raise BadRequest(f"`inputs` is nested more than {DEEPEST_INPUT} deep.")
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    if isinstance(value, list | tuple):
+        return [_as_json(item, where, depth + 1) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {
+            key: _as_json(item, where if depth else f"inputs[{key!r:.80}]", depth + 1) for key, item in value.items()
+        }
+    found = repr(value) if isinstance(value, float) else f"a {type(value).__name__}"
+    keys = " with a key that is not a str" if isinstance(value, Mapping) else ""
+    raise BadRequest(f"Inputs are stored, so they must be JSON, but `{where}` holds {found}{keys}.")

@@ -1,0 +1,101 @@
+"""`RunHandle`: one run, wherever it is at work."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import anyio
+
+from .._engine.options import OnChange, Options
+from .._services.store import control
+from .._services.store.store import check_count
+from .._values.budget import Budget
+from .._values.errors import ConfigError
+from .._values.events import Event, Question
+from .._values.results import ChatId, ChatResult, RunStatus
+from .engine import Engine, Setup
+from .following import Follower
+from .results import stored_outcome
+
+CANCEL_SECONDS = 5.0
+
+
+class RunHandle:
+    """What `Runtime.start` and `Runtime.get` return. Dropping it, or cancelling a wait on it, leaves the run alone."""
+
+    def __init__(self, setup: Setup, engine: Engine, run_id: str, scope: str | None) -> None:
+        self.id = run_id
+        self.scope = scope
+        self._setup, self._engine = setup, engine
+        self._where = (setup.store, run_id, scope)
+        self._follower = Follower(setup, run_id, scope)
+
+    def __repr__(self) -> str:
+        return f"RunHandle(id={self.id!r}, scope={self.scope!r})"
+
+    @property
+    def run_id(self) -> str:
+        """The same as `id`, under the name that events and results use."""
+        return self.id
+
+    async def status(self) -> RunStatus:
+        """A run that is queued counts as `running`."""
+        return await control.status(*self._where)
+
+    def events(self, after: int = 0) -> AsyncGenerator[Event, None]:
+        """The stored events whose `seq` is above `after`, then new ones, until the run has ended.
+
+        Tokens come only while the run is at work in this process.
+        """
+        return self._follower.events(check_count("after", after))
+
+    async def questions(self) -> list[Question]:
+        """The open questions, oldest first."""
+        return await control.questions(*self._where)
+
+    async def answer(self, question_id: str, answer: str) -> None:
+        """The first answer wins. A later one, or one to an expired question, raises `AlreadyAnswered`."""
+        await control.answer(*self._where, question_id, answer)
+        await self._wake()
+
+    async def result(self) -> dict[ChatId, ChatResult]:
+        """Wait for the run's end, then return or raise what `a_initiate_chats` would."""
+        state = await self._follower.end()
+        seq, outcome = self._follower.channel.outcome or (None, None)
+        if outcome is None or seq != state.last_seq:
+            outcome = await stored_outcome(self._setup, self.id, self.scope)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return dict(outcome)
+
+    async def cancel(self) -> None:
+        """Stop the run, and wait a few seconds at most until it has. A run that has ended stays as it is."""
+        self._require_open()
+        with anyio.CancelScope(shield=True):
+            await self._engine._cancel(self.id, self.scope)
+        with anyio.move_on_after(CANCEL_SECONDS):
+            await self._follower.end()
+
+    async def resume(self, *, budget: Budget | None = None, on_change: OnChange | None = None) -> None:
+        """Go on with a failed, cancelled or over-budget run, paying only for what is left. Raises `RunBusy` if it runs.
+
+        An option that is given replaces the run's own.
+        """
+        self._require_open()
+        given: dict[str, Any] = {"budget": budget, "on_change": on_change}
+        given = {name: value for name, value in given.items() if value is not None}
+        changes = {name: value for name, value in Options(**given).stored().items() if name in given}
+        state = await control.state(*self._where)
+        if state.flow not in self._setup.flows.names:
+            raise ConfigError(f"Run {self.id!r} is not of one of this Runtime's flows, so it cannot be resumed here.")
+        if await control.reopen(*self._where, changes, engine=self._engine._mark):
+            await self._wake()
+
+    async def _wake(self) -> None:
+        if self._setup.channels.is_open:
+            await self._engine._wake(self.id, self.scope)
+
+    def _require_open(self) -> None:
+        if not self._setup.channels.is_open:
+            raise ConfigError("This run's Runtime has been left. Get the run from one that is open.")

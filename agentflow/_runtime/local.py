@@ -1,0 +1,168 @@
+"""The default engine: each run is a task of this process, for as long as it has work to do."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+
+from .._engine.lifecycle import Job
+from .._engine.place import leave_any_chat
+from .._services.store import control
+from .._services.store.runs import LOCAL
+from .._values.errors import StoreError
+from .._values.records import RunSpec
+from .attempt import Attempt
+from .engine import Setup
+from .live import Key
+
+SCAN_SECONDS = 0.2
+TAKEN_AT_ONCE = 32
+MOST_SETBACKS = 3
+"""A run fails once the store has cut off so many of its attempts, since each may repeat a paid call."""
+STOP_SECONDS = 5.0
+"""How long leaving waits for runs that ignore their cancellation."""
+
+logger = logging.getLogger("agentflow")
+
+
+class LocalEngine:
+    _mark = LOCAL
+    _setup: Setup
+
+    @asynccontextmanager
+    async def _serving(self, setup: Setup) -> AsyncIterator[None]:
+        self._setup = setup
+        self._attempts: dict[Key, Attempt] = {}
+        self._setbacks: dict[Key, tuple[int, StoreError]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._has_work = asyncio.Event()
+        self._has_backlog = self._is_leaving = False
+        self._has_work.set()
+        scanning = asyncio.create_task(self._scan_for_ever(), name="agentflow-scan")
+        try:
+            yield
+        finally:
+            self._is_leaving = True
+            scanning.cancel()
+            await self._drain(scanning)
+
+    async def _start(self, spec: RunSpec, job: Job) -> RunSpec | None:
+        key = (spec.run_id, spec.scope)
+        if key in self._attempts or not self._room:
+            return await self._enqueue(spec)
+        self._attempts[key] = attempt = Attempt(self._setup, spec)
+        try:
+            earlier = await control.create(self._setup.store, spec)
+        except BaseException:
+            self._forget(key)
+            raise
+        if earlier is None and not self._is_leaving:
+            self._spawn(self._attend(key, attempt, job))
+        else:
+            self._forget(key)
+        return earlier
+
+    async def _enqueue(self, spec: RunSpec) -> RunSpec | None:
+        store, most = self._setup.store, self._setup.max_queued_runs
+        starting = [(key, attempt) for key, attempt in self._attempts.items() if not attempt.has_begun]
+        with anyio.move_on_after(1):  # the store counts these as queued until they have begun
+            for key, attempt in starting:
+                while not attempt.has_begun and self._attempts.get(key) is attempt:
+                    await anyio.sleep(0.01)
+        earlier = await control.create(store, spec, most_queued=None if self._room else most)
+        if earlier is None:
+            self._has_work.set()
+        return earlier
+
+    async def _wake(self, run_id: str, scope: str | None) -> None:
+        if attempt := self._attempts.get((run_id, scope)):
+            attempt.has_news = True
+        else:
+            self._has_work.set()
+
+    async def _cancel(self, run_id: str, scope: str | None) -> None:
+        attempt = self._attempts.get((run_id, scope))
+        if attempt is not None and attempt.has_begun:
+            attempt.cancel()  # at once, so that no call starts while the store is written
+        await control.cancel(self._setup.store, run_id, scope)
+        if attempt is not None:
+            attempt.cancel()
+
+    @property
+    def _room(self) -> int:
+        return 0 if self._is_leaving else self._setup.max_active_runs - len(self._attempts)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        # Not in a task group, where one run could cancel the host app.
+        task = asyncio.create_task(work, name="agentflow-run")
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _attend(self, key: Key, attempt: Attempt, job: Job | None = None) -> None:
+        leave_any_chat()  # a tool may have started it
+        count, cause = self._setbacks.get(key, (0, None))
+        try:
+            if cause is not None and count >= MOST_SETBACKS:
+                await attempt.give_up(cause)
+            else:
+                await attempt.make(job)
+            self._setbacks.pop(key, None)
+        except StoreError as error:
+            logger.warning("Run %r stopped, and goes on when the store works again: %s", key[0], error)
+            if attempt.has_begun:
+                self._setbacks[key] = (count + 1, StoreError(str(error)))
+            await anyio.sleep(0 if self._is_leaving else 1)
+        finally:
+            self._forget(key)
+
+    def _forget(self, key: Key) -> None:
+        if self._attempts.pop(key).has_news or self._has_backlog:
+            self._has_work.set()
+
+    async def _scan_for_ever(self) -> None:
+        seen: set[Key] = set()
+        is_failing = False
+        while True:
+            with anyio.move_on_after(SCAN_SECONDS):
+                await self._has_work.wait()
+            is_urgent = self._has_work.is_set()
+            self._has_work.clear()
+            try:
+                seen, is_failing = await self._scan(seen, is_urgent), False
+            except Exception as error:
+                if not is_failing:
+                    logger.warning("No run is taken up until the store works again: %s", error)
+                is_failing = True
+                await anyio.sleep(SCAN_SECONDS)
+
+    async def _scan(self, seen: set[Key], is_urgent: bool) -> set[Key]:
+        """Take up runs that have no owner. Returns those that it left for the next scan."""
+        if not self._room:
+            self._has_backlog = True
+            return set()
+        limit = min(self._room, TAKEN_AT_ONCE) + sum(not attempt.has_begun for attempt in self._attempts.values())
+        specs = await control.claimable(self._setup.store, self._setup.flows.names, limit=limit)
+        self._has_backlog = len(specs) == limit
+        found = {key: spec for spec in specs if (key := (spec.run_id, spec.scope)) not in self._attempts}
+        # The process that started or answered a run gets the first chance, since its readers want the tokens.
+        for key in [key for key in found if is_urgent or key in seen][: self._room]:
+            self._attempts[key] = attempt = Attempt(self._setup, found.pop(key))
+            self._spawn(self._attend(key, attempt))
+        if self._has_backlog and not found and self._room:
+            self._has_work.set()
+        return set(found)
+
+    async def _drain(self, scanning: asyncio.Task[None]) -> None:
+        try:
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=self._setup.drain_timeout)
+        finally:
+            for attempt in self._attempts.values():
+                attempt.leave()
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait({scanning, *self._tasks}, timeout=STOP_SECONDS)

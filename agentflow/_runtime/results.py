@@ -1,0 +1,85 @@
+"""The outcome of a run that ended elsewhere, rebuilt from the store."""
+
+from __future__ import annotations
+
+import builtins
+import json
+import logging
+from contextlib import suppress
+
+from .._engine.output_types import OutputType
+from .._services.store import StoredRun, control
+from .._values import errors
+from .._values.errors import AgentflowError, RunCancelled, ToolInDoubt
+from .._values.events import ChatEnded
+from .._values.results import ChatId, ChatResult
+from .engine import Setup
+from .live import Outcome
+
+logger = logging.getLogger("agentflow")
+
+
+async def stored_outcome(setup: Setup, run_id: str, scope: str | None) -> Outcome:
+    run = await setup.store.load(run_id, scope=scope)
+    await _restore_outputs(setup, run)
+    causes = await _restore_errors(setup, run)
+    went_on = run.spec.options.get("on_error") == "continue" and len(run.results) == len(run.chats)
+    if run.status == "done" or (run.status == "failed" and went_on and run.error in causes):
+        return run.results
+    if run.status == "cancelled":
+        error: Exception = RunCancelled(f"Run {run_id!r} was cancelled.")
+    else:
+        error = causes.get(run.error) or error_from(run.error or f"Run {run_id!r} ended as {run.status}.")
+    if isinstance(error, ToolInDoubt) and run.in_doubt:
+        call = next((call for call in run.in_doubt if call.call_id in str(error)), run.in_doubt[0])
+        error.call_id, error.tool, error.arguments = call.call_id, call.tool, call.arguments
+    error.results = run.results  # type: ignore[attr-defined]
+    return error
+
+
+def error_from(description: str) -> Exception:
+    """Only our own classes and Python's are rebuilt: nothing that a store names is imported."""
+    name, _, text = description.partition(": ")
+    kind = vars(errors).get(name) or vars(builtins).get(name)
+    if isinstance(kind, type) and issubclass(kind, Exception) and not name.startswith("Stop"):
+        with suppress(TypeError):  # it needs more than a message
+            return kind(text)
+    return AgentflowError(description)
+
+
+async def _restore_errors(setup: Setup, run: StoredRun) -> dict[str | None, Exception]:
+    """A result keeps its error's text, and its chat's last event the class. Returns the errors by description."""
+    failed = {chat_id for chat_id, result in run.results.items() if result.error is not None}
+    described: dict[ChatId, str] = {}
+    after = 0
+    while failed and (page := await control.events(setup.store, run.run_id, run.scope, after)):
+        after = page[-1].seq
+        described |= {e.chat_id: e.error for e in page if isinstance(e, ChatEnded) and e.error and e.chat_id in failed}
+    causes: dict[str | None, Exception] = {}
+    for chat_id, description in described.items():
+        run.results[chat_id].error = causes[description] = error_from(description)
+    return causes
+
+
+async def _restore_outputs(setup: Setup, run: StoredRun) -> None:
+    if run.spec.flow not in setup.flows.names or all(result.output is None for result in run.results.values()):
+        return
+    try:
+        entries = (await setup.flows.load(run.spec)).plan(run.spec.mode).entries
+    except Exception:
+        logger.exception("The flow of run %r does not load, so its outputs stay plain JSON.", run.run_id)
+        return
+    for entry in entries:
+        result = run.results.get(entry.chat_id)
+        if entry.output_type is not None and result is not None and result.output is not None:
+            result.output = _typed(result, entry.output_type, entry.recipient.name)
+
+
+def _typed(result: ChatResult, output_type: OutputType, author: str) -> object:
+    """The model's own text comes first: the stored value has been through the type's validators and aliases."""
+    answers = [m.get("content") for m in reversed(result.chat_history[1:]) if m.get("name") == author]
+    for text in (*answers, json.dumps(result.output)):
+        if isinstance(text, str):
+            with suppress(ValueError):
+                return output_type.parse(text)
+    return result.output

@@ -1,0 +1,168 @@
+"""`Runtime`: named flows, run in the background of a service."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Any, Self
+
+from .._engine.options import OnChange, OnError, Options
+from .._services.lifetimes import loop_resources
+from .._services.store import Store, control, open_store
+from .._values.budget import Budget
+from .._values.errors import ConfigError, RunChanged
+from .._values.records import RunSpec
+from .engine import Engine, Setup
+from .flows import Flow, Flows
+from .handle import RunHandle
+from .live import Channels
+from .local import LocalEngine
+
+
+class Runtime:
+    """Starts runs of named flows, and takes over those that crashed. Use it with `async with`.
+
+    A flow is a queue, whose messages are filled from the inputs, or a plain or async function from the inputs to
+    a queue. Any number of processes can each have a `Runtime` on one store.
+
+    `max_concurrency`, `on_error`, `on_change` and `budget` are defaults for its runs. Past `max_active_runs` in
+    this process, runs wait in the store, and past `max_queued_runs` there, `start` raises `RunBusy`. A question
+    expires after `question_timeout` seconds. Leaving gives runs `drain_timeout` seconds, and the rest stay resumable.
+    """
+
+    def __init__(
+        self,
+        flows: Mapping[str, Flow],
+        store: str | os.PathLike[str] | Store | None = None,
+        *,
+        engine: Engine | None = None,
+        max_concurrency: int | None = None,
+        on_error: OnError = "raise",
+        on_change: OnChange = "raise",
+        budget: Budget | None = None,
+        question_timeout: float | None = None,
+        max_active_runs: int = 1000,
+        max_queued_runs: int = 10_000,
+        drain_timeout: float = 5.0,
+    ) -> None:
+        if engine is not None and not hasattr(engine, "_serving"):
+            raise ConfigError(f"`engine` must be agentflow.temporal.Temporal(...) or None, not {engine!r:.80}.")
+        store = _store_from(store)
+        self._defaults = Options(max_concurrency=max_concurrency, on_error=on_error, on_change=on_change, budget=budget)
+        self._setup = Setup(
+            Flows(flows, store),
+            store,
+            Channels(),
+            None if question_timeout is None else check_seconds("question_timeout", question_timeout),
+            _check_count("max_active_runs", max_active_runs, least=1),
+            _check_count("max_queued_runs", max_queued_runs, least=0),
+            check_seconds("drain_timeout", drain_timeout),
+        )
+        self._engine: Engine = engine or LocalEngine()
+        self._exits: AsyncExitStack | None = None
+
+    @property
+    def store(self) -> Store:
+        return self._setup.store
+
+    async def __aenter__(self) -> Self:
+        if self._exits is not None:
+            raise ConfigError("This Runtime is already open.")
+        self._exits = exits = AsyncExitStack()
+        try:
+            await exits.enter_async_context(loop_resources())
+            await exits.enter_async_context(open_store(self.store))
+            exits.enter_context(self._setup.channels.opened())
+            await exits.enter_async_context(self._engine._serving(self._setup))
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        assert self._exits is not None
+        try:
+            await self._exits.aclose()
+        finally:
+            self._exits = None
+
+    async def start(
+        self,
+        flow: str,
+        *,
+        run_id: str | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        scope: str | None = None,
+        session: str | None = None,
+        budget: Budget | None = None,
+        max_concurrency: int | None = None,
+        on_error: OnError | None = None,
+        on_change: OnChange | None = None,
+    ) -> RunHandle:
+        """Check the run, store it and return while it goes on. An id that exists joins that run, as it is."""
+        self._require_open()
+        run_id = uuid.uuid4().hex[:16] if run_id is None else run_id
+        own: dict[str, Any] = {
+            "budget": budget,
+            "max_concurrency": max_concurrency,
+            "on_error": on_error,
+            "on_change": on_change,
+        }
+        own = {name: value for name, value in own.items() if value is not None}
+        options = replace(self._defaults, run_id=run_id, inputs=inputs, scope=scope, session=session, **own)
+        spec, job = await self._setup.flows.prepare(flow, options)
+        self._require_open()
+        run = RunHandle(self._setup, self._engine, run_id, scope)
+        if earlier := await self._engine._start(spec, job):
+            _refuse_another(earlier, spec)
+        return run
+
+    async def get(self, run_id: str, *, scope: str | None = None) -> RunHandle:
+        """Any run of the store, whoever started it. Raises `RunNotFound` unless this scope has it."""
+        self._require_open()
+        await control.state(self.store, run_id, scope)
+        return RunHandle(self._setup, self._engine, run_id, scope)
+
+    def _require_open(self) -> None:
+        if not self._setup.channels.is_open:
+            raise ConfigError(
+                "This Runtime is not open. Use `async with runtime:`, "
+                "or FastAPI(lifespan=agentflow.fastapi.lifespan(runtime))."
+            )
+
+
+def _store_from(where: str | os.PathLike[str] | Store | None) -> Store:
+    where = os.environ.get("AGENTFLOW_STORE") or None if where is None else where
+    if where is None:
+        raise ConfigError("A Runtime keeps its runs in a store: pass store='runs.db', or set AGENTFLOW_STORE.")
+    return where if isinstance(where, Store) else Store(where)
+
+
+def _refuse_another(earlier: RunSpec, spec: RunSpec) -> None:
+    for field, same in (
+        ("flow", earlier.flow == spec.flow),
+        # As text, since Python takes True for 1.
+        ("inputs", json.dumps(earlier.inputs or {}, sort_keys=True) == json.dumps(spec.inputs, sort_keys=True)),
+        ("session", earlier.session == spec.session),
+    ):
+        if not same:
+            raise RunChanged(
+                f"Run {spec.run_id!r} exists, and differs in its {field}. Use another run id.", field=field
+            )
+
+
+def check_seconds(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise ConfigError(f"`{name}` must be a number of seconds, not {value!r:.80}.")
+    return value
+
+
+def _check_count(name: str, value: int, *, least: int) -> int:
+    if type(value) is not int or value < least:
+        raise ConfigError(f"`{name}` must be a whole number of at least {least}, not {value!r:.80}.")
+    return value
