@@ -1,0 +1,100 @@
+"""How a command ends: its exit code, and one clear message."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from contextlib import suppress
+from enum import IntEnum
+from pathlib import Path
+
+from .._values import errors
+from . import output
+
+_OUR_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+
+
+class Exit(IntEnum):
+    DONE = 0
+    FAILED = 1
+    USAGE = 2
+    OVER_BUDGET = 3
+    NEEDS_A_PERSON = 4
+    CHANGED = 5
+    BUSY = 6
+    NOT_FOUND = 7
+    STORE = 8
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+    TERMINATED = 143
+
+
+class Terminated(KeyboardInterrupt):
+    """By SIGTERM."""
+
+
+class BrokenFile(errors.ConfigError):
+    """The user's file raised this error's cause."""
+
+
+_CODES: list[tuple[type[BaseException], Exit]] = [
+    (errors.ConfigError, Exit.USAGE),
+    (errors.BudgetExceeded, Exit.OVER_BUDGET),
+    (errors.ToolInDoubt, Exit.NEEDS_A_PERSON),
+    (errors.InputUnavailable, Exit.NEEDS_A_PERSON),
+    (errors.RunChanged, Exit.CHANGED),
+    (errors.RunBusy, Exit.BUSY),
+    (errors.RunNotFound, Exit.NOT_FOUND),
+    (errors.StoreError, Exit.STORE),
+    (errors.RunCancelled, Exit.INTERRUPTED),
+    (Terminated, Exit.TERMINATED),
+    (KeyboardInterrupt, Exit.INTERRUPTED),
+]
+
+
+def code_for(error: BaseException) -> Exit:
+    return next((code for kind, code in _CODES if isinstance(error, kind)), Exit.FAILED)
+
+
+def report(error: BaseException, *, as_json: bool = False) -> Exit:
+    """Only what is not one of our errors gets a traceback."""
+    origin = error.__cause__ if isinstance(error, BrokenFile) else error
+    if isinstance(origin, Exception) and not _speaks_for_itself(origin):
+        output.note(_traceback(origin, whole=origin is error))
+    output.note(f"agentflow: {message_of(error)}")
+    if as_json:
+        with suppress(OSError):
+            output.write_json({"error": message_of(error)})
+    try:
+        output.flush()
+    except OSError:
+        output.give_up_stdout()
+    return code_for(error)
+
+
+def message_of(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Stopped."
+    text = str(error) if isinstance(error, errors.AgentflowError) else f"{type(error).__name__}: {error}"
+    return " ".join([text, *getattr(error, "__notes__", ())])
+
+
+def _speaks_for_itself(error: Exception) -> bool:
+    """Ours, or one of the system's that none of the user's code led to, such as a full disk."""
+    if isinstance(error, errors.AgentflowError):
+        return True
+    frames = traceback.extract_tb(error.__traceback__)
+    return isinstance(error, OSError | ImportError) and all(map(_is_ours, frames))
+
+
+def _traceback(error: Exception, *, whole: bool) -> str:
+    """Without our frames, unless it is `whole` and there are no others: then the fault is ours."""
+    described = traceback.TracebackException.from_exception(error)
+    theirs = [frame for frame in described.stack if not _is_ours(frame)]
+    if theirs or not whole:
+        described.stack[:] = theirs
+    return "".join(described.format()).rstrip()
+
+
+def _is_ours(frame: traceback.FrameSummary) -> bool:
+    return frame.filename.startswith((_OUR_FOLDER, "<frozen importlib"))

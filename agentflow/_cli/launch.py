@@ -1,0 +1,149 @@
+"""What `run` and `resume` share: their flags, carrying the run out, and saying how it ended."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import signal
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from .._engine.lifecycle import Job, check, execute
+from .._engine.options import Options
+from .._services.store import StoredRun
+from .._values.budget import Budget
+from .._values.errors import AgentflowError, RunBusy, RunChanged
+from . import documents, output, sources, stores, summaries, values
+from .exits import Exit, Terminated, code_for, message_of, report
+
+_CAPS = {
+    "usd": (values.amount, "the most that the run may cost, over all its attempts"),
+    "tokens": (values.count, "the most tokens"),
+    "calls": (values.count, "the most model calls"),
+    "scope_usd_per_day": (values.amount, "the most that all of the scope's runs may cost in a UTC day"),
+}
+_SETTINGS = ("max_concurrency", "on_error", "on_change")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-q", "--quiet", action="store_true", help="print the results, and not the chats")
+    parser.add_argument("--max-concurrency", metavar="N", type=values.positive, help="the most chats at once")
+    parser.add_argument(
+        "--on-error", choices=("raise", "continue"), help="when a chat fails: stop the others, or skip its dependants"
+    )
+    parser.add_argument(
+        "--on-change",
+        choices=("raise", "rerun", "keep"),
+        help="when a request differs from the stored one: stop, pay for what changed, or keep the stored answer",
+    )
+    budget = parser.add_argument_group("budget")
+    for name, (kind, purpose) in _CAPS.items():
+        flag = f"--budget-{name.replace('_', '-')}"
+        budget.add_argument(flag, metavar="N" if kind is values.count else "USD", type=kind, help=purpose)
+
+
+def settings(arguments: argparse.Namespace, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields of `Options`: the flags, laid over what a run was stored with."""
+    caps = {name: cap for name in _CAPS if (cap := getattr(arguments, f"budget_{name}")) is not None}
+    caps = (stored.get("budget") or {}) | caps
+    chosen = {name: value for name in _SETTINGS if (value := getattr(arguments, name) or stored.get(name))}
+    return chosen | {"budget": Budget(**caps) if caps else None}
+
+
+def carry_out(arguments: argparse.Namespace, source: str, options: Options) -> int:
+    attempt = _Attempt(arguments, options)
+    with output.stdout_reserved(arguments.json):
+        flow = sources.load(source)
+        try:
+            asyncio.run(_until_terminated(attempt.make(flow)))
+        except BaseException as error:
+            if not attempt.has_begun or isinstance(error, RunBusy):
+                raise
+            attempt.error = error
+    return attempt.conclude()
+
+
+class _Attempt:
+    def __init__(self, arguments: argparse.Namespace, options: Options) -> None:
+        self.has_begun = False
+        self.error: BaseException | None = None
+        self._arguments, self._options = arguments, options
+        # Before the user's file runs, which may change the folder or the environment.
+        self._store = stores.chosen(arguments, create=arguments.command == "run")
+        self._is_default = stores.address(arguments) == stores.DEFAULT
+
+    async def make(self, flow: sources.Flow) -> None:
+        inputs = flow.inputs_from(self._options.inputs)
+        queue = await flow.queue(inputs)
+        job = Job(queue, replace(self._options, inputs=inputs, store=self._store), True, not flow.is_built)
+        await check(job.plan(), job.options)  # so that a bad queue makes no store
+        if inputs is None and (name := sources.unfilled(queue)):
+            output.note(f"agentflow: warning: {{{name}}} is sent as it stands. To fill it, pass --input {name}=VALUE.")
+        if self._arguments.quiet:
+            queue = [{**keys, "silent": True} for keys in queue]
+        if self._is_default:
+            stores.make_default_folder(self._store)
+        async with self._store:
+            output.note(f"Run {job.options.run_id} of {flow.source}, stored in {self._store}")
+            self.has_begun = True
+            results = await execute(replace(job, queue=queue, source=flow.source))
+        self.error = next((result.error for result in results.values() if result.error), None)
+
+    def conclude(self) -> int:
+        error = self.error
+        try:
+            run = asyncio.run(self._store.load(str(self._options.run_id), scope=self._options.scope))
+        except AgentflowError as unreadable:
+            raise error or unreadable from None
+        if error is None and run.status != "done":
+            error = AgentflowError(run.error or f"The run is {run.status}.")
+        if self._arguments.json:
+            output.write_json(documents.of_run(run, self._store) | {"error": error and message_of(error)})
+        elif not isinstance(error, RunChanged):
+            _write_results(run)
+        if error is not None:
+            report(error)
+        if not (isinstance(error, RunChanged) and run.status == "done"):
+            output.note(f"Run {run.run_id}: {summaries.totals(run)}")
+        if run.in_doubt and run.status != "done":
+            output.note(summaries.doubts(run, self._resume_line(run)))
+        elif error is not None:
+            output.note(f"To go on: {self._resume_line(run)}{_REMEDIES.get(code_for(error), '')}")
+        return Exit.DONE if error is None else code_for(error)
+
+    def _resume_line(self, run: StoredRun) -> str:
+        return summaries.command_for("resume", run, self._arguments, self._store)
+
+
+_REMEDIES = {Exit.OVER_BUDGET: ", with a larger --budget-...", Exit.CHANGED: " --on-change rerun (or keep)"}
+
+
+def _write_results(run: StoredRun) -> None:
+    """Those of the chats that no other waits for."""
+    awaited = {earlier for chat in run.chats.values() for earlier in chat.prerequisites}
+    for chat_id, result in run.results.items():
+        if chat_id not in awaited and result.status == "done":
+            output.write(f"\n{summaries.result_of(result)}")
+
+
+async def _until_terminated(work: Coroutine[Any, Any, None]) -> None:
+    """SIGTERM ends a run as cleanly as Ctrl-C does."""
+    task = asyncio.ensure_future(work)
+    is_terminated = False
+
+    def terminate() -> None:
+        nonlocal is_terminated
+        is_terminated = True
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGTERM)  # a second one kills
+        task.cancel()
+
+    with suppress(NotImplementedError, RuntimeError):  # on Windows, or off the main thread
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminate)
+    try:
+        await task
+    except asyncio.CancelledError:
+        if is_terminated:
+            raise Terminated from None
+        raise

@@ -1,0 +1,87 @@
+"""Results go to stdout, and remarks to stderr. Neither carries a character that a terminal would obey."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import sys
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Any
+
+from .._services.console.screen import screen
+from .._services.console.tables import table
+from .._services.console.text import encodable, shown, takes_colour
+
+
+def write(text: str = "") -> None:
+    _write(shown(text))
+
+
+def write_table(headings: Sequence[str], rows: Sequence[Sequence[object]], figures: Collection[str] = ()) -> None:
+    colour = takes_colour(sys.stdout)
+    _write(table(headings, rows, colour=colour, figures=figures) if figures else table(headings, rows, colour=colour))
+
+
+def write_json(value: Any) -> None:
+    _write(as_json(value))
+
+
+def as_json(value: Any) -> str:
+    """In ASCII, and with null for the numbers that JSON lacks."""
+    try:
+        return json.dumps(value, indent=2, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2)
+
+
+def _write(text: str) -> None:
+    print(encodable(text, sys.stdout))
+
+
+def note(text: str) -> None:
+    screen.erase_status()
+    with suppress(OSError, ValueError):
+        flush()
+    if sys.stderr is not None:
+        with suppress(OSError, ValueError):
+            print(encodable(shown(text), sys.stderr), file=sys.stderr, flush=True)
+
+
+def flush() -> None:
+    if sys.stdout is not None:
+        sys.stdout.flush()
+
+
+def give_up_stdout() -> None:
+    """Or Python would try again at exit to write what is buffered, and complain."""
+    with suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
+@contextmanager
+def stdout_reserved(is_wanted: bool = True) -> Iterator[None]:
+    """Send all that the user's code prints to stderr, and all that its child processes print."""
+    if not is_wanted or sys.stdout is None or sys.stderr is None:
+        yield
+        return
+    flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def command_line(*words: str) -> str:
+    return shlex.join(["agentflow", *words])
+
+
+def local_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

@@ -1,0 +1,84 @@
+"""`agentflow show RUN`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from dataclasses import replace
+
+from .._services.console import transcript
+from .._services.console.tables import counted, dollars, duration
+from .._services.console.text import one_line
+from .._services.store import StoredChat, StoredRun
+from .._values.errors import RunNotFound
+from . import documents, output, stores, summaries
+from .exits import Exit
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    stores.add_run_arguments(parser)
+    parser.add_argument("--messages", action="store_true", help="with every message")
+    parser.add_argument("--chat", metavar="ID", help="only this chat, with its messages")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    whole, store = stores.load(arguments), stores.chosen(arguments)
+    stored = whole if arguments.chat is None else _only(whole, arguments.chat)
+    messages = arguments.messages or arguments.chat is not None
+    if arguments.json:
+        output.write_json(documents.of_run(stored, store, messages=messages))
+        return Exit.DONE
+    output.write(f"Run {one_line(stored.run_id)}: {summaries.totals(whole)}")
+    for name, value in facts(stored).items():
+        output.write(f"{name:8} {one_line(value)}")
+    output.write()
+    output.write_table(HEADINGS, [row_of(chat) for chat in stored.chats.values()])
+    for chat in stored.chats.values():
+        _write_chat(stored, chat, messages)
+    if cut_off := stored.possibly_billed:
+        most = dollars(sum(call.usd for call in cut_off))
+        output.write(f"\nCut off and possibly billed: {counted(len(cut_off), 'model call')}, at most {most}.")
+    if stored.in_doubt and stored.status != "done":
+        output.write(f"\n{summaries.doubts(stored, summaries.command_for('resume', stored, arguments, store))}")
+    return Exit.DONE
+
+
+HEADINGS = ("chat", "agents", "status", "time", "tokens", "cost")
+
+
+def row_of(chat: StoredChat) -> list[str]:
+    (tokens, usd), seconds = summaries.paid_by(chat), summaries.seconds_of(chat)
+    time = "" if seconds is None else duration(seconds)
+    return [str(chat.chat_id), f"{chat.sender} to {chat.recipient}", chat.status, time, f"{tokens:,}", dollars(usd)]
+
+
+def facts(stored: StoredRun) -> dict[str, str]:
+    known = {
+        "started": output.local_time(stored.created_at),
+        "source": stored.spec.source,
+        "flow": stored.flow,
+        "scope": stored.scope,
+        "session": stored.session,
+        "inputs": json.dumps(stored.spec.inputs, ensure_ascii=False) if stored.spec.inputs else None,
+        "error": stored.error,
+    }
+    return {name: value for name, value in known.items() if value}
+
+
+def _only(stored: StoredRun, wanted: str) -> StoredRun:
+    chats = {chat_id: chat for chat_id, chat in stored.chats.items() if str(chat_id) == wanted}
+    if not chats:
+        raise RunNotFound(f"Run {stored.run_id!r} has no chat {wanted!r}.")
+    return replace(stored, chats=chats)
+
+
+def _write_chat(stored: StoredRun, chat: StoredChat, messages: bool) -> None:
+    if messages and chat.messages:
+        output.write(f"\nMessages of chat {one_line(chat.chat_id)}:\n")
+        for event in chat.messages:
+            text = transcript.block(transcript.heading(event.sender, event.recipient), transcript.body(event.message))
+            output.write("\n".join(("| " * event.depth + line) for line in text.split("\n")))
+    if chat.error:
+        output.write(f"\nError in chat {one_line(chat.chat_id)}:\n{summaries.indented(chat.error)}")
+    elif chat.status == "done" and chat.chat_id in stored.results:
+        output.write(f"\n{summaries.result_of(stored.results[chat.chat_id])}")

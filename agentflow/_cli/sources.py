@@ -1,0 +1,172 @@
+"""From `FILE.py:NAME` to a queue."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .._engine.entry import suggestion
+from .._engine.plan import Queue
+from .._values.errors import AgentflowError, ConfigError
+from . import values
+from .exits import BrokenFile
+
+DEFAULT_NAMES = ("queue", "chat_queue", "chats", "flow", "QUEUE", "CHAT_QUEUE", "CHATS")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="FILE.py[:NAME]",
+        help="NAME is a queue, or a function that makes one from the inputs "
+        "(default: queue, chat_queue, chats or flow, or the file's only queue)",
+    )
+    parser.add_argument(
+        "--input",
+        dest="inputs",
+        metavar="NAME=VALUE",
+        type=values.pair,
+        action="append",
+        default=[],
+        help="fills {NAME} in a queue's messages, or goes to the function; repeatable",
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Flow:
+    path: Path
+    name: str
+    value: Any
+
+    @property
+    def source(self) -> str:
+        return f"{self.path}:{self.name}"
+
+    @property
+    def is_built(self) -> bool:
+        return callable(self.value)
+
+    def inputs_from(self, given: Mapping[str, Any] | None) -> dict[str, Any] | None:
+        """With none given, a plain queue's braces are not placeholders."""
+        return dict(given or {}) if given or self.is_built else None
+
+    async def queue(self, inputs: Mapping[str, Any] | None) -> Queue:
+        queue: Queue = self.value
+        if self.is_built:
+            arguments = self._arguments(_Inputs(inputs or {}))
+            with _blaming(self.path):
+                made = self.value(*arguments)
+                queue = await made if inspect.isawaitable(made) else made
+        if not isinstance(queue, list | tuple):
+            verb = "returned" if self.is_built else "is"
+            raise ConfigError(f"{self.source} {verb} a {type(queue).__name__}. A queue is a list of dicts.")
+        return queue
+
+    def _arguments(self, inputs: _Inputs) -> tuple[Any, ...]:
+        if _accepts(self.value, inputs):
+            return (inputs,)
+        if inputs or not _accepts(self.value):
+            raise ConfigError(f"{self.source} must take one argument, the dict of inputs.")
+        return ()
+
+
+def load(source: str) -> Flow:
+    file, name = split(source)
+    path = Path(os.path.abspath(os.path.expanduser(file)))
+    names = vars(_imported(path))
+    name = name or _default_name(path, names)
+    if name not in names:
+        raise ConfigError(f"{path} has no {name!r}.{suggestion(name, names)}")
+    return Flow(path, name, names[name])
+
+
+def split(source: str) -> tuple[str, str | None]:
+    """A path may hold colons too."""
+    file, _, name = source.rpartition(":")
+    return (file, name) if file and name.isidentifier() else (source, None)
+
+
+def unfilled(queue: Queue) -> str | None:
+    """The name of the first thing that looks like a placeholder."""
+    messages = (keys.get("message") for keys in queue)
+    found = (re.search(r"(?<!\{)\{([^\W\d]\w*)\}", message) for message in messages if isinstance(message, str))
+    return next((match[1] for match in found if match), None)
+
+
+def _imported(path: Path) -> ModuleType:
+    try:
+        text = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    # Under its own name, so that a neighbour that imports it gets the same agents.
+    is_free = path.stem.isidentifier() and path.stem not in {*sys.modules, *sys.stdlib_module_names}
+    module = ModuleType(path.stem if is_free else "__agentflow_file__")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    sys.path.insert(0, str(path.resolve().parent))
+    sys.argv = [str(path)]
+    with _blaming(path):
+        exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _default_name(path: Path, names: Mapping[str, Any]) -> str:
+    queues = [name for name, value in names.items() if _looks_like_a_queue(value)]
+    for name in DEFAULT_NAMES:
+        if name in queues or callable(names.get(name)):
+            return name
+    queues = queues or [name for name in DEFAULT_NAMES if isinstance(names.get(name), list | tuple)]
+    if len(queues) == 1:
+        return queues[0]
+    if queues:
+        raise ConfigError(f"{path} has several queues: {', '.join(queues)}. Name one, as in {path.name}:{queues[0]}.")
+    raise ConfigError(
+        f"{path} has no queue at its top level. Call it, or a function that makes it, `queue`, "
+        f"or give its name: {path.name}:NAME."
+    )
+
+
+def _looks_like_a_queue(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], dict) and "recipient" in value[0]
+
+
+def _accepts(function: Any, *arguments: object) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+class _MissingInput(KeyError):
+    pass
+
+
+class _Inputs(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise _MissingInput(name)
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _MissingInput as error:
+        raise ConfigError(f"{path} needs an input: pass --input {error.args[0]}=VALUE.") from None
+    except SystemExit as error:
+        raise ConfigError(f"{path} called exit({error.code!r}) before it gave a queue.") from None
+    except AgentflowError as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        raise BrokenFile(f"{path}{f', line {lines[-1]}' if lines else ''}: {error}") from error
+    except Exception as error:
+        raise BrokenFile(f"{path} gave no queue, because of this {type(error).__name__}.") from error

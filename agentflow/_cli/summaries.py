@@ -1,0 +1,64 @@
+"""A stored run in words."""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+
+from .._services.console.tables import counted, dollars
+from .._services.console.text import one_line
+from .._services.store import Store, StoredChat, StoredRun
+from .._values.results import ChatResult
+from .._values.usage import total_tokens
+from . import output
+
+
+def totals(run: StoredRun) -> str:
+    statuses = Counter(chat.status for chat in run.chats.values())
+    chats = counted(len(run.chats), "chat")
+    if set(statuses) - {"done"}:
+        chats += f" ({', '.join(f'{count:,} {status}' for status, count in statuses.items())})"
+    return f"{run.status}, {chats}, {counted(run.calls, 'call')}, {counted(run.tokens, 'token')}, {dollars(run.usd)}"
+
+
+def paid_by(chat: StoredChat) -> tuple[int, float]:
+    """Tokens and dollars."""
+    paid = chat.cost["usage_excluding_cached_inference"]
+    return total_tokens(paid), paid["total_cost"]
+
+
+def seconds_of(chat: StoredChat) -> float | None:
+    return None if chat.started_at is None or chat.ended_at is None else chat.ended_at - chat.started_at
+
+
+def result_of(result: ChatResult) -> str:
+    return f"Result of chat {one_line(result.chat_id)}:\n{indented(result.summary)}"
+
+
+def indented(value: object) -> str:
+    """So that a model's text cannot pass for ours."""
+    text = value if isinstance(value, str) else output.as_json(value)
+    return "\n".join(f"  {line}" if line else "" for line in (text or "(empty)").split("\n"))
+
+
+def doubts(run: StoredRun, resume: str) -> str:
+    calls = [
+        one_line(f"  {call.call_id}  in chat {call.chat_id}: {call.tool} {call.arguments}") for call in run.in_doubt
+    ]
+    first = run.in_doubt[0].call_id
+    return "\n".join(
+        [
+            "Cut off, so nobody knows whether the work was done:",
+            *calls,
+            f"If it was, give its result:  {resume} --result {first}=TEXT",
+            f"If not, let it run again:    {resume} --retry {first}",
+        ]
+    )
+
+
+def command_for(command: str, run: StoredRun, arguments: argparse.Namespace, store: Store) -> str:
+    """A line to paste. A server's URL is left for the user to fill in, since it may hold a password."""
+    flags = [] if run.scope is None else [f"--scope={run.scope}"]
+    if arguments.store is not None:
+        flags += ["--store", "URL" if "://" in str(store) else arguments.store]
+    return output.command_line(command, run.run_id, *flags)
