@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from agentflow._services.store import CancelRequested, Store, claim_chat, claim_run, control, owners
-from agentflow._values.errors import RunBusy, RunNotFound
+from agentflow._services.store import Store, claim_chat, claim_run, control, owners
+from agentflow._values.errors import RunBusy, RunCancelled, RunNotFound
 from tests.store.samples import (
     charge,
     finished,
@@ -205,11 +205,11 @@ async def test_a_shared_run_is_cancelled_when_its_last_chat_lets_go(store):
     logs = [await claim_chat(store, "r", None, chat) for chat in (1, 2)]
     await control.cancel(store, "r", None)
     for log in logs:
-        with pytest.raises(CancelRequested):
+        with pytest.raises(RunCancelled):
             await log.keep_alive()
         log.post(said("last words"))
         await log.release(None)
-        with pytest.raises(CancelRequested):
+        with pytest.raises(RunCancelled):
             await claim_chat(store, "r", None, 3, force=True)
     assert await types(store) == ["message", "message", "run_ended"]
 

@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from agentflow._services.store import CancelRequested, claim_chat, claim_run, control
-from agentflow._values.errors import AlreadyAnswered, ConfigError, RunBusy, RunNotFound
+from agentflow._services.store import claim_chat, claim_run, control
+from agentflow._values.errors import AlreadyAnswered, ConfigError, RunBusy, RunCancelled, RunNotFound
 from agentflow._values.records import Answer, ChatRecord
 from agentflow._values.results import ChatResult
 from tests.store.samples import finished, line_from, output_of, question, running, said, spec, sql, types
@@ -133,7 +133,7 @@ async def test_an_owner_in_another_process_notices_a_cancel_of_that_run_alone(st
         print("running")
         try:
             await log.keep_alive()
-        except CancelRequested:
+        except RunCancelled:
             print(spared._claim.interruption)
     """
     child = program(where, body)
@@ -158,7 +158,7 @@ async def test_a_cancel_holds_if_the_owner_dies_before_noticing(store, where, pr
     """
     await output_of(program(where, body))
     async with running(store, status="cancelled") as log:
-        with pytest.raises(CancelRequested):
+        with pytest.raises(RunCancelled):
             await log.keep_alive()
 
 

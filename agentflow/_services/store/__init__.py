@@ -5,7 +5,6 @@ logic is plain functions over a `Transaction`, which the `writer` and the `reade
 """
 
 from . import control
-from .claims import CancelRequested
 from .copying import copy_store
 from .log import claim_chat, claim_run
 from .store import Store, open_store
@@ -13,7 +12,6 @@ from .views import CallInDoubt, LedgerLine, OpenQuestion, PossiblyBilled, RunSum
 
 __all__ = [
     "CallInDoubt",
-    "CancelRequested",
     "LedgerLine",
     "OpenQuestion",
     "PossiblyBilled",

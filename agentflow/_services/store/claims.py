@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..._values.errors import AgentflowError, RunBusy
+from ..._values.errors import AgentflowError, RunBusy, RunCancelled
 from ..._values.events import BaseEvent
 from ..._values.records import RunSpec
 from ..._values.results import RunStatus
@@ -21,10 +21,6 @@ from .worker import wake
 WHOLE_RUN = ""
 
 logger = logging.getLogger("agentflow")
-
-
-class CancelRequested(AgentflowError):
-    """Someone asked for this run to be cancelled."""
 
 
 class Claim:
@@ -58,7 +54,7 @@ class Claim:
             wake(self.listeners.copy())
 
     def cancel(self) -> None:
-        self.interrupt(CancelRequested(f"Run {self.run.run_id!r} was cancelled."))
+        self.interrupt(RunCancelled(f"Run {self.run.run_id!r} was cancelled."))
 
     def deliver(self, events: Sequence[BaseEvent]) -> None:
         if news := [event for event in events if event.seq > self.last_seq]:
@@ -108,7 +104,7 @@ def _take_over(tx: Transaction, run: Run, spec: RunSpec) -> Taken:
 def take_chat(tx: Transaction, owner: str, claim: Claim, run_id: str, scope: str | None, force: bool) -> Taken:
     run = runs.get(tx, run_id, scope)
     if run.cancelling or run.state == "cancelled":
-        raise CancelRequested(f"Run {run_id!r} was cancelled.")
+        raise RunCancelled(f"Run {run_id!r} was cancelled.")
     if run.state in runs.ENDED:
         raise RunBusy(f"Run {run_id!r} has ended, so its chats cannot be claimed until it is resumed.")
     sql = "SELECT claim, chat, owner FROM claims WHERE run = ? AND chat IN (?, ?)"

@@ -154,7 +154,7 @@ async def answer(store: Store, run_id: str, scope: str | None, question_id: str,
 
 
 async def cancel(store: Store, run_id: str, scope: str | None) -> bool:
-    """End a run that has no owner, or make its owners' `keep_alive` raise `CancelRequested`. False if it had ended."""
+    """End a run that has no owner, or make its owners' `keep_alive` raise `RunCancelled`. False if it had ended."""
     return await store._write(lambda tx: claims.cancel(tx, runs.get(tx, run_id, scope)))
 
 

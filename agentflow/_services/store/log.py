@@ -51,7 +51,7 @@ async def claim_run(store: Store, spec: RunSpec, *, unattended: bool = False) ->
 
 
 async def claim_chat(store: Store, run_id: str, scope: str | None, chat_id: ChatId, *, force: bool = False) -> RunLog:
-    """Take one chat of a run; with `force`, even from a living owner. Raises `CancelRequested` if it is cancelled.
+    """Take one chat of a run; with `force`, even from a living owner. Raises `RunCancelled` if it is cancelled.
 
     The log's `begin`, `park` and `release` leave the run's status alone.
     """

@@ -77,7 +77,8 @@ class Reader(Worker):
 
     def _changes(self, tx: Transaction) -> dict[int, int]:
         # Writers take turns, so a later commit has a later time, unless the clock was set back.
-        since = min(self._seen_until or 0.0, tx.now - 1)
+        seen_until = self._seen_until or 0.0
+        since = seen_until if seen_until <= tx.now else tx.now - 1
         rows = tx.rows("SELECT run, last_seq, updated_at FROM progress WHERE updated_at >= ?", since)
         self._seen_until = max((updated_at for _, _, updated_at in rows), default=self._seen_until)
         return {run: last_seq for run, last_seq, _ in rows}
