@@ -1,0 +1,57 @@
+"""One module for each framework. Its `Contestant()` builds the two agents, and the module imports no more than that."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack
+from typing import NamedTuple
+
+OnToken = Callable[[str], None]
+
+
+class Node(NamedTuple):
+    """A chat of one call in a graph, known by its position."""
+
+    opening: str
+    prerequisites: list[int]
+
+
+class Base:
+    def __init__(self, *, tuned: bool = False, store: str | None = None) -> None:
+        self.tuned, self.store = tuned, store
+
+    async def open(self, exits: AsyncExitStack) -> None:
+        """Whatever needs a running loop."""
+
+    async def open_service(self, exits: AsyncExitStack) -> None:
+        """Whatever a web service needs besides."""
+
+    async def chat(self, opening: str) -> str:
+        """The last reply of one chat."""
+        raise NotImplementedError
+
+    def stream(self, opening: str) -> AsyncIterator[str]:
+        """Every token of one chat."""
+        raise NotImplementedError
+
+    async def graph(self, nodes: list[Node], limit: int | None) -> None:
+        raise NotImplementedError
+
+    async def chats(self, openings: list[str]) -> list[str]:
+        return await asyncio.gather(*map(self.chat, openings))
+
+    async def streams(self, openings: list[str], on_token: OnToken) -> None:
+        async def read(opening: str) -> None:
+            async for token in self.stream(opening):
+                on_token(token)
+
+        await asyncio.gather(*map(read, openings))
+
+    def tuned_client(self) -> object | None:
+        """What the `openai` package suggests for high concurrency, or None for the framework's own choice."""
+        if not self.tuned:
+            return None
+        from openai import AsyncOpenAI, DefaultAioHttpClient
+
+        return AsyncOpenAI(http_client=DefaultAioHttpClient())
