@@ -1,0 +1,67 @@
+"""The viewer's two reads of a run. Each gives only what came after a `seq`, so polling a large run is cheap."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from .._services.store import Store, questions, reports, runs
+from .._services.store.codec import is_name, loads
+from .._services.store.transaction import Transaction
+from .._values.errors import RunNotFound
+from . import shapes
+
+MARKS_A_PAGE = 5000
+ENTRIES_A_PAGE = 200
+QUESTIONS_A_RUN = 1000
+
+
+async def progress(store: Store, run_id: str, scope: str | None, after: int) -> dict[str, Any]:
+    """What the graph and the timeline need: who ran when, without what was said."""
+
+    def read(tx: Transaction) -> dict[str, Any]:
+        run = runs.get(tx, run_id, scope)
+        summary = reports.summary(tx, run)
+        rows = tx.rows(
+            "SELECT seq, chat, type, data FROM events WHERE run = ? AND seq > ? AND seq <= ? AND type <> 'message' "
+            "ORDER BY seq LIMIT ?",
+            *(run.number, after, summary.last_seq, MARKS_A_PAGE),
+        )
+        more = len(rows) == MARKS_A_PAGE
+        # A run may resume with another queue.
+        needs_plan = after == 0 or any(kind == "run_resumed" for _, _, kind, _ in rows)
+        asking = questions.still_open(tx, "q.run = ?", [run.number], QUESTIONS_A_RUN)
+        return {
+            "summary": asdict(summary),
+            "now": tx.now,
+            "plan": shapes.plan(runs.spec_of(tx, run)) if needs_plan else None,
+            "marks": [shapes.mark(chat, kind, loads(data)) for _, chat, kind, data in rows],
+            "open_questions": [entry.question.id for entry in asking],
+            "after": rows[-1][0] if more else summary.last_seq,
+            "more": more,
+        }
+
+    return await store._read(read)
+
+
+async def transcript(store: Store, run_id: str, scope: str | None, chat: str, after: int) -> dict[str, Any]:
+    """All that happened in one chat, which is named by its key."""
+    if not is_name(chat):
+        raise RunNotFound(f"There is no chat {chat!r:.80}.")
+
+    def read(tx: Transaction) -> dict[str, Any]:
+        run = runs.get(tx, run_id, scope)
+        last_seq = runs.last_seq(tx, run.number)
+        rows = tx.rows(
+            "SELECT seq, type, data FROM events WHERE run = ? AND seq > ? AND seq <= ? AND chat = ? "
+            "ORDER BY seq LIMIT ?",
+            *(run.number, after, last_seq, chat, ENTRIES_A_PAGE),
+        )
+        more = len(rows) == ENTRIES_A_PAGE
+        return {
+            "entries": [shapes.entry(kind, loads(data)) for _, kind, data in rows],
+            "after": rows[-1][0] if more else last_seq,
+            "more": more,
+        }
+
+    return await store._read(read)

@@ -1,0 +1,51 @@
+import { fill, h } from "./dom.js";
+import { Inbox } from "./inbox.js";
+import { emptyState, icon } from "./parts.js";
+import { currentRoute, linkTo, runKey } from "./route.js";
+import { RunList } from "./run-list.js";
+import { RunView } from "./run-view.js";
+
+const byId = (id) => document.getElementById(id);
+const main = byId("main");
+const inbox = new Inbox(byId("inbox-link"), byId("inbox-count"));
+const runs = new RunList(openNewest);
+let runView = null;
+
+function openNewest(newest) {
+  const route = currentRoute();
+  if (route.inbox || route.run) return;
+  if (newest) location.replace(linkTo({ run: newest.run_id, scope: newest.scope }));
+  else if (!main.firstChild) {
+    const hint = ["Runs appear here as soon as a program passes this store as ", h("code", "store="), "."];
+    fill(main, emptyState("graph", "No runs yet", hint));
+  }
+}
+
+function showRoute() {
+  const route = currentRoute();
+  if (runView?.key !== runKey(route)) {
+    runView?.close();
+    runView = route.run ? new RunView(route) : null;
+    fill(main, runView?.element);
+  }
+  if (!runView) fill(main, route.inbox && inbox.element);
+  runView?.select(route.chat);
+  inbox.setOpen(route.inbox && !runView);
+  runs.setCurrent(route);
+  document.title = [route.run ?? (route.inbox && "Inbox"), "agentflow"].filter(Boolean).join(" · ");
+}
+
+function switchTheme() {
+  const root = document.documentElement;
+  const shown = root.dataset.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
+  root.dataset.theme = localStorage.theme = shown === "dark" ? "light" : "dark";
+}
+
+if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
+byId("theme").append(icon("theme"));
+byId("theme").addEventListener("click", switchTheme);
+byId("skip").addEventListener("click", () => main.focus());
+byId("sidebar").append(runs.element);
+addEventListener("hashchange", showRoute);
+addEventListener("answered", () => [inbox, runs, runView].forEach((view) => view?.polling.now()));
+showRoute();

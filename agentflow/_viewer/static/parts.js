@@ -1,0 +1,70 @@
+// Small pieces that several views share.
+
+import { h, setAttribute, setText, styled, svg } from "./dom.js";
+import { count, revealed, words } from "./format.js";
+
+const LONG_TEXT = 3000;
+const ICONS = {
+  inbox: "M2 9l2-6h8l2 6v4H2zM2 9h3.5l1 2h3l1-2H14",
+  theme: "M8 2a6 6 0 100 12A6 6 0 008 2zM8 2v12M8 5l3.5-1.8M8 8.5l5.5-2.8M8 12l6-3",
+  tool: "M3 4.5L6.5 8 3 11.5M8.5 12H13",
+  model: "M8 2l1.6 4.4L14 8l-4.4 1.6L8 14l-1.6-4.4L2 8l4.4-1.6z",
+  retry: "M13 8a5 5 0 11-1.6-3.7M12 1.5v3.2H8.8",
+  person: "M8 8a2.7 2.7 0 100-5.4A2.7 2.7 0 008 8zM3 14c.5-2.5 2.4-3.7 5-3.7s4.5 1.2 5 3.7",
+  alert: "M8 2l6.5 11.5h-13zM8 6.5v3M8 11.5v.1",
+  graph: "M2 2.5h4v3H2zM2 10.5h4v3H2zM10 6.5h4v3h-4zM6 4c3 0 1 4 4 4M6 12c3 0 1-4 4-4",
+  chat: "M2.5 3h11v8H7l-3 2.5V11H2.5z",
+};
+
+export function icon(name) {
+  return svg("svg", { class: "icon", viewBox: "0 0 16 16", "aria-hidden": true }, svg("path", { d: ICONS[name] }));
+}
+
+export const dot = () => h("span.dot", { "aria-hidden": true });
+export const pill = () => h("span.pill", dot(), h("span"));
+
+export function setPill(element, status) {
+  setAttribute(element, "data-status", status);
+  setText(element.lastChild, words(status));
+}
+
+export function emptyState(iconName, title, ...explanation) {
+  return h("div.empty", icon(iconName), h("h2", title), h("p", ...explanation));
+}
+
+export function avatar(name) {
+  const letters = [...name];
+  const hue = letters.reduce((hash, letter) => (hash * 47 + letter.codePointAt(0)) % 359, 0);
+  return styled(h("span.avatar", { "aria-hidden": true }, letters[0]?.toUpperCase()), { "--hue": hue });
+}
+
+/** A long text is cut until the reader asks for the rest. */
+export function clipped(text, render) {
+  if (text.length <= LONG_TEXT) return render(text);
+  const expand = () => {
+    box.replaceChildren(render(text));
+    box.focus({ preventScroll: true });
+  };
+  const more = h("button.link", { type: "button", onclick: expand }, `Show all ${count(text.length)} characters`);
+  const box = h("div", { tabindex: -1 }, render(`${text.slice(0, LONG_TEXT)}…`), more);
+  return box;
+}
+
+/** Names and values. With `exact`, nothing is cut or hidden. */
+export function fieldList(fields, { exact = false } = {}) {
+  const value = ({ text, is_string }) => {
+    const render = (shown) => h(is_string ? "span.string" : "span.literal", shown);
+    return exact ? render(revealed(text)) : clipped(text, render);
+  };
+  const rows = fields.map((field) => [h("dt", revealed(field.name)), h("dd", value(field))]);
+  return fields.length > 0 && h("dl.fields", rows);
+}
+
+let toastTimer;
+
+export function toast(text) {
+  const element = document.getElementById("toast");
+  element.textContent = text;
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => element.replaceChildren(), 5000);
+}

@@ -1,0 +1,95 @@
+// One run, live: its figures, its graph, the tabs below that, and the chosen chat.
+
+import { poll, request } from "./api.js";
+import { ChatView } from "./chat-view.js";
+import { fill, h } from "./dom.js";
+import { Graph } from "./graph.js";
+import { emptyState } from "./parts.js";
+import { linkTo, runKey } from "./route.js";
+import { RunHeader } from "./run-header.js";
+import { RunModel } from "./run-model.js";
+import { Costs, Inputs, Tabs } from "./tabs.js";
+import { Timeline } from "./timeline.js";
+
+export class RunView {
+  element = h("div.run");
+  #address;
+  #model = new RunModel();
+  #parts = null;
+  #wanted = null;
+  #suggested = null;
+  #chatView = null;
+
+  constructor({ run, scope }) {
+    this.#address = { run, scope };
+    this.key = runKey(this.#address);
+    this.polling = poll(() => this.#refresh());
+  }
+
+  close() {
+    this.polling.stop();
+    this.#reset();
+  }
+
+  select(key) {
+    this.#wanted = key;
+    if (this.#parts) this.#draw();
+  }
+
+  async #refresh() {
+    const model = this.#model;
+    let page;
+    try {
+      page = await request("run", { ...this.#address, after: model.after });
+    } catch (error) {
+      if (error.status !== 404) throw error;
+      this.#reset(emptyState("alert", "Run not found", error.message));
+      return 2000;
+    }
+    if (model !== this.#model) return 0;
+    if (model.summary && model.summary.created_at !== page.summary.created_at) {
+      this.#reset(); // it was deleted, and its id used again
+      return 0;
+    }
+    model.absorb(page);
+    if (page.more) return 0;
+    this.#parts ??= this.#build();
+    this.#draw();
+    return model.isLive ? 500 : 2000;
+  }
+
+  #reset(content) {
+    this.#chatView?.close();
+    this.#model = new RunModel();
+    this.#parts = this.#chatView = this.#suggested = null;
+    fill(this.element, content);
+  }
+
+  #build() {
+    const choose = (chat) => location.replace(linkTo({ ...this.#address, chat: chat.key }));
+    const panels = { Timeline: new Timeline(choose), Cost: new Costs(this.#address), Inputs: new Inputs() };
+    const views = [new RunHeader(), new Graph(choose), new Tabs(panels)];
+    const side = h("aside.side", { "aria-label": "Transcript" });
+    fill(this.element, h("div.overview", views.map((view) => view.element)), side);
+    return { views, side };
+  }
+
+  #draw() {
+    const model = this.#model;
+    const { views, side } = this.#parts;
+    this.#suggested ??= mostTelling(model)?.key;
+    const chosen = model.byKey.get(this.#wanted) ?? model.byKey.get(this.#suggested);
+    for (const view of views) view.draw(model, chosen);
+    if (this.#chatView?.chat !== chosen || !side.firstChild) {
+      this.#chatView?.close();
+      this.#chatView = chosen ? new ChatView(this.#address, model, chosen) : null;
+      fill(side, this.#chatView?.element ?? emptyState("chat", "No chat to show", "Choose one from the graph."));
+    }
+    this.#chatView?.draw();
+  }
+}
+
+function mostTelling({ chats, critical }) {
+  const first = (status) => chats.find((chat) => chat.status === status);
+  return first("waiting") ?? first("failed") ?? critical.at(-1) ?? chats[0];
+}
