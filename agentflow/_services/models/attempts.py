@@ -20,6 +20,7 @@ from .failures import Failure
 from .limits import LONGEST_WAIT, allowance_of, pace_of
 from .prices import Price, price_of, warn_unpriced
 from .targets import Target
+from .trimming import estimate
 
 FRAMING_TOKENS = 64
 MEDIA_TOKENS = 50_000
@@ -60,8 +61,7 @@ class Sending:
         if (allowance := allowance_of(self._target)) is None:
             return await self._at_the_servers_pace()
         # Providers also count the output limit until they know better.
-        expected = len(self._content) // 4 + (self._quote.output_limit or 0)
-        expected = used = min(expected, self._quote.input_tokens + (self._quote.output_limit or 0))
+        expected = used = estimate([self._draft.messages, self._draft.tools]) + (self._quote.output_limit or 0)
         await allowance.enter(expected, self._target.timeout)
         try:
             reply = await self._at_the_servers_pace()
@@ -75,12 +75,12 @@ class Sending:
 
     async def _at_the_servers_pace(self) -> ModelReply:
         pace = pace_of(self._target)
-        started_in = await pace.enter(self._target.max_retries)
+        ticket = await pace.enter(self._target.max_retries)
         try:
             reply = await self._watched()
         except BaseException as error:
             if isinstance(error, Failure) and is_rate_limit(error):
-                pace.refused(started_in, error)
+                pace.refused(ticket, error)
             else:
                 pace.leave(served=False)
             raise

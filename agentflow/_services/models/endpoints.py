@@ -35,6 +35,10 @@ class Endpoint:
     deployment: str | None
     """Set where Azure wants it in the path."""
 
+    @property
+    def is_vendors_own(self) -> bool:
+        return _is_vendors(self.host)
+
     def model_name(self, model: str, quirks: Quirks) -> str:
         return model.replace(".", "") if self.deployment and quirks.strip_dots else model
 
@@ -159,7 +163,11 @@ def _azure(base: str, config: Mapping[str, Any], query: dict[str, str]) -> tuple
 def _needs_key(config: Mapping[str, Any], url: SplitResult) -> bool:
     if config.get("http_client") is not None or config.get("azure_ad_token_provider"):
         return False
-    return url.hostname in _VENDOR_HOSTS or (url.hostname or "").endswith(_AZURE_HOSTS)
+    return _is_vendors(url.hostname or "")
+
+
+def _is_vendors(host: str) -> bool:
+    return host in _VENDOR_HOSTS or host.endswith(_AZURE_HOSTS)
 
 
 def _credentials(config: Mapping[str, Any], api_type: str, key: str | None, url: SplitResult) -> dict[str, str]:

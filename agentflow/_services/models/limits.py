@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import anyio
 
@@ -25,9 +25,16 @@ CATCH_UP_SECONDS = 0.1
 """Calls that a late timer held back may go together."""
 TOKEN_BURST_SECONDS = 10.0
 FIRST_RATE = 10.0
-LOWEST_RATE = 0.1
+LOWEST_RATE, HIGHEST_RATE = 0.1, 1e5
+MARGIN = 0.97
+PROBING = 2e-5
+"""The rate regains its margin after about 50 calls without a refusal, and has doubled after about 250."""
 EXTRA_ROUNDS = 3
-"""Waiting calls give up after `max_retries` and this many pauses in a row end in another 429."""
+OUTAGE_SECONDS = 65.0
+"""Waiting calls give up when nothing but 429s has come for `max_retries` and `EXTRA_ROUNDS` rounds, and for
+this long, which outlasts a limit by the minute."""
+BROKEN_PROMISE_SECONDS = 10.0
+"""The same, where the server has named waits and then refused again."""
 
 G = TypeVar("G", bound="_Gate")
 
@@ -125,92 +132,97 @@ class Allowance(_Gate):
             self._exit()
 
 
+class Ticket(NamedTuple):
+    round: int
+    place: int
+    """How many calls started before it in that round."""
+    time: float
+
+
 class Pace(_Gate):
     """The rate that a server's 429s reveal. Until the first of them, every call passes at once.
 
-    Between two refusals the server's bucket goes from empty to empty, so what it accepted meanwhile is its rate.
+    A round runs from one refusal to the next. In it the server's bucket goes from empty to empty, so what it
+    accepted meanwhile is its rate.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.served = 0
-        self._rate = math.inf
-        self._growth = 0.0
-        self._next = 0.0
-        self._round = 0
-        self._round_began = monotonic()
-        self._accepted = 0
-        self._served_before_round = 0
-        self._fruitless_rounds = 0
-        self._first_round = 0
+        self._rate = self._rate_before = math.inf
+        self._measured: float | None = None
+        self._next = self._paused_until = 0.0
+        self._round = self._started = self._fruitless_rounds = 0
+        self._round_began = self._last_progress = monotonic()
         self._refusal: Failure | None = None
 
-    async def enter(self, max_retries: int) -> int:
-        """Returns the round in which the call starts."""
+    async def enter(self, max_retries: int) -> Ticket:
         arrived = self._round
+        tickets = []
 
         def admit(now: float) -> float:
             if self._refusal and min(self._fruitless_rounds, self._round - arrived) > max_retries + EXTRA_ROUNDS:
-                raise self._given_up(self._refusal)
-            if now < self._next:
-                return self._next - now
+                patience = OUTAGE_SECONDS if self._refusal.delay is None else BROKEN_PROMISE_SECONDS
+                if now - self._last_progress > patience:
+                    raise _given_up(self._refusal)
+            if (due := max(self._next, self._paused_until)) > now:
+                return due - now
             if self._rate < math.inf:
-                self._next = max(self._next, now - CATCH_UP_SECONDS / 5) + 1 / self._rate
+                self._next = max(due, now - CATCH_UP_SECONDS) + 1 / self._rate
             elif now - self._round_began > 1:
-                self._round_began, self._accepted = now, 0
+                self._round_began, self._started = now, 0
+            tickets.append(Ticket(self._round, self._started, now))
             self._in_flight += 1
-            self._accepted += 1
+            self._started += 1
             return 0
 
         await self._queue(admit)
-        return self._round
+        return tickets[0]
 
     def leave(self, *, served: bool) -> None:
         with self._lock:
             self._exit()
-            if served:
-                self.served += 1
-                self._rate += self._growth
-                self._fruitless_rounds = 0
-                if self._refusal and not self._in_flight and not self._lines:
-                    self._open()
+            self.served += served
+            if not served or self._refusal is None:
+                return
+            self._fruitless_rounds, self._last_progress = 0, self._last_exit
+            if not self._in_flight and not self._lines:  # with nobody left to slow, the rate is forgotten
+                self._rate, self._measured, self._refusal, self._next = math.inf, None, None, 0.0
+            elif self._measured is None:  # one refusal may be chance, so the rate grows fast until there is another
+                self._rate += 1
+            else:
+                self._rate = min(HIGHEST_RATE, self._rate * (1 + min(0.01, PROBING * self._started)))
 
-    def refused(self, started_in: int, failure: Failure) -> None:
+    def refused(self, ticket: Ticket, failure: Failure) -> None:
         """In place of `leave`, after a 429."""
         with self._lock:
-            now = monotonic()
-            if started_in == self._round:
-                self._begin_round(now)
-            elif started_in == self._first_round == self._round - 1:
-                self._rate = max(FIRST_RATE, self._rate - 1)  # one more of the opening burst was not accepted
-            pause = backoff(self._fruitless_rounds) if failure.delay is None else failure.delay
-            self._next, self._refusal = max(self._next, now + pause), failure
+            if ticket.round == self._round:
+                if ticket.place or self._rate == math.inf:
+                    self._adjust_rate(ticket)
+                    self._round_began = ticket.time
+                else:  # nothing got through, so there is nothing to measure yet
+                    self._fruitless_rounds += 1
+                    self._rate = max(min(self._rate, FIRST_RATE), self._rate / 2)
+                self._round, self._started = self._round + 1, 0
+            pause = backoff(0) if failure.delay is None else failure.delay
+            self._paused_until, self._refusal = max(self._paused_until, monotonic() + pause), failure
             self._exit()
 
-    def _begin_round(self, now: float) -> None:
-        accepted = self._accepted - 1
+    def _adjust_rate(self, refused: Ticket) -> None:
         if self._rate == math.inf:
-            # One refusal may be chance, so the rate grows fast until there is another.
-            self._rate, self._growth, self._first_round = max(FIRST_RATE, accepted), 1.0, self._round
-        elif accepted > 0 or self.served > self._served_before_round:
-            measured = accepted / max(now - self._round_began, 1e-3)
-            self._rate = max(LOWEST_RATE, self._rate / 4, min(measured * 0.97, self._rate * 0.95))
-            self._growth = 0.03
+            self._rate, self._last_progress = max(FIRST_RATE, refused.place), monotonic()
+        elif self._measured is not None and self._rate < self._measured:
+            # Refused though we had slowed enough, so the rate may not be the cause. If it is, the next round says so.
+            self._rate = min(HIGHEST_RATE, 2 * self._rate_before)
         else:
-            self._fruitless_rounds += 1
-        self._round += 1
-        self._round_began, self._accepted, self._served_before_round = now, 0, self.served
+            self._measured = min(self._rate, refused.place / max(refused.time - self._round_began, 1e-3))
+            self._rate_before, self._rate = self._rate, max(LOWEST_RATE, self._rate / 4, self._measured * MARGIN)
 
-    def _open(self) -> None:
-        """With nobody left to slow, the rate is forgotten. A pause that the server asked for still holds."""
-        self._next -= 1 / self._rate
-        self._rate, self._refusal = math.inf, None
 
-    @staticmethod
-    def _given_up(refusal: Failure) -> Failure:
-        failure = Failure(f"it keeps refusing every call: {refusal.text}", retry=False, billed=False)
-        failure.status = refusal.status
-        return failure
+def _given_up(refusal: Failure) -> Failure:
+    failure = Failure(f"it keeps refusing every call: {refusal.text}", retry=False, billed=False)
+    failure.status = refusal.status
+    return failure
 
 
 _gates: dict[Hashable, _Gate] = {}

@@ -32,14 +32,13 @@ async def ask(target: Target, request: ModelRequest, watcher: CallWatcher) -> Mo
             try:
                 return await call.sending.attempt()
             except Failure as failure:
-                delay, is_paced = call.delay_after(failure), is_rate_limit(failure)
+                delay = call.delay_after(failure)
                 error = failure.as_error(target)
             # Raised out here, so that nothing unredacted hangs on it as its context.
             if delay is None:
                 raise error
             watcher.retrying(error, delay)
-            if not is_paced:  # otherwise it waits at the gate, in line with the rest
-                await anyio.sleep(delay)
+            await anyio.sleep(delay)
 
 
 class _Call:

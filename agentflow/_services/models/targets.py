@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..._values.errors import ConfigError
@@ -68,6 +68,8 @@ def target_of(config: Mapping[str, Any]) -> Target:
     check_values(config)
     endpoint = endpoint_of(config)
     quirks = quirks_of(endpoint.api_type, model)
+    if quirks.api in ("responses", "messages") and quirks.schema == "native" and not endpoint.is_vendors_own:
+        quirks = replace(quirks, schema="described")  # llama.cpp takes a schema on these APIs, and ignores it
     if config.get("quirks") is not None:
         quirks = overridden(quirks, config["quirks"])
     timeout, connect_timeout = _timeouts(config)

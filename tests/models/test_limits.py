@@ -1,0 +1,174 @@
+"""The gates, on a loop whose clock jumps ahead whenever every task is asleep."""
+
+import asyncio
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from agentflow._services.models import limits
+from agentflow._values.errors import ModelUnavailable
+from tests.models.calling import ask
+from tests.models.vendors import Vendor
+
+REPLY = {"choices": [{"message": {"content": "ok"}}], "usage": {"prompt_tokens": 90, "completion_tokens": 10}}
+
+
+class JumpingLoop(asyncio.SelectorEventLoop):
+    now = 0.0
+
+    def __init__(self):
+        super().__init__()
+        select = self._selector.select
+
+        def jump(timeout):
+            self.now += timeout + 1e-6 if timeout else 0
+            return select(None if timeout is None else 0)
+
+        self._selector.select = jump
+
+    def time(self):
+        return self.now
+
+
+class Server:
+    """A token bucket. Every accepted call takes half a second."""
+
+    def __init__(self, rate=1e9, burst=1e9, headers=None, chance=0):
+        self.chance, self.dice = chance, random.Random(0)
+        self.rate, self.burst, self.tokens, self.filled = rate, burst, burst, 0.0
+        self.headers = headers
+        self.accepted, self.refused, self.open, self.most_open = [], [], 0, 0
+
+    async def answer(self, request):
+        now = asyncio.get_running_loop().time()
+        self.tokens, self.filled = min(self.burst, self.tokens + (now - self.filled) * self.rate), now
+        if self.tokens < 1 or self.dice.random() < self.chance:
+            self.refused.append(now)
+            await asyncio.sleep(0.02)
+            return httpx.Response(429, json={"error": {"message": "slow down"}}, headers=self.headers)
+        self.tokens -= 1
+        self.accepted.append(now)
+        self.open += 1
+        self.most_open = max(self.most_open, self.open)
+        await asyncio.sleep(0.5)
+        self.open -= 1
+        return httpx.Response(200, json=REPLY)
+
+    def config(self, **more):
+        entry = {"model": "m", "base_url": "http://127.0.0.1:1/v1", "price": [0, 0]}
+        return entry | {"http_client": httpx.MockTransport(self.answer)} | more
+
+
+@pytest.fixture
+def run(monkeypatch):
+    with asyncio.Runner(loop_factory=JumpingLoop) as runner:
+        monkeypatch.setattr(limits, "monotonic", runner.get_loop().time)
+        monkeypatch.setattr(limits, "_gates", {})
+        monkeypatch.setattr(limits, "random", random.Random(0))
+        yield runner.run
+
+
+async def chats(config, number, calls=1):
+    async def chat():
+        for _ in range(calls):
+            await ask(config)
+
+    return await asyncio.gather(*(chat() for _ in range(number)), return_exceptions=True)
+
+
+def test_nothing_is_limited_by_default(run):
+    server = Server()
+    run(chats(server.config(), 1000))
+    assert server.most_open == 1000
+
+
+def test_calls_in_flight(run):
+    server = Server()
+    run(chats(server.config(max_in_flight=7), 70))
+    assert (server.most_open, round(server.accepted[-1], 1)) == (7, 4.5)
+
+
+def test_requests_per_minute(run):
+    server = Server(rate=2, burst=2)
+    assert run(chats(server.config(requests_per_minute=120), 50, calls=2)) == [None] * 50
+    assert (server.refused, round(server.accepted[-1])) == ([], 49)
+
+
+def test_tokens_per_minute_go_by_what_was_used(run):
+    server = Server()
+    run(chats(server.config(tokens_per_minute=6000, max_tokens=500), 100))
+    assert 85 < server.accepted[-1] < 100  # 100 tokens a second, of which ten seconds' worth may go at once
+
+
+@pytest.mark.parametrize("headers", [None, {"retry-after": "1"}, {"retry-after-ms": "20"}])
+@pytest.mark.parametrize(("rate", "burst"), [(1, 5), (20, 20), (5, 100)])
+def test_an_unstated_rate_is_learned(run, rate, burst, headers):
+    server = Server(rate, burst, headers)
+    assert run(chats(server.config(), 200, calls=3)) == [None] * 200
+    after_the_burst = [moment for moment in server.refused if moment > 0.01]
+    assert len(after_the_burst) < 0.05 * 600
+    assert server.accepted[-1] < (600 - burst) / rate / 0.9
+
+
+def test_one_429_holds_back_other_calls_to_that_model_only(run):
+    async def main():
+        first = asyncio.create_task(ask(server.config()))
+        await asyncio.sleep(1)
+        await asyncio.gather(first, ask(server.config()), ask(server.config(model="other")))
+
+    server = Server(headers={"retry-after": "30"})
+    server.tokens = 0
+    run(main())
+    assert [round(moment) for moment in server.accepted] == [1, 30, 30]
+
+
+def test_a_server_that_refuses_everything_meets_no_storm_and_nobody_waits_for_ever(run):
+    server = Server(rate=0, burst=0)
+    outcomes = run(chats(server.config(), 300))
+    assert all(isinstance(outcome, ModelUnavailable) and outcome.status == 429 for outcome in outcomes)
+    assert len(server.refused) < 300 + 3 * 65 and 60 < server.refused[-1] < 70
+
+
+def test_refusals_that_owe_nothing_to_the_rate_do_not_bring_it_to_a_crawl(run):
+    server = Server(headers={"retry-after-ms": "20"}, chance=0.1)
+    assert run(chats(server.config(), 200, calls=3)) == [None] * 200
+    assert server.accepted[-1] < 15
+
+
+def test_the_pace_is_forgotten_once_it_is_quiet(run):
+    server = Server(rate=1, burst=1)
+    run(chats(server.config(), 10))
+    server = Server()
+    run(chats(server.config(), 100))
+    assert server.most_open == 100
+
+
+def test_a_cancelled_waiter_does_not_hold_up_the_line(run):
+    async def main():
+        calls = [asyncio.create_task(ask(server.config(max_in_flight=1))) for _ in range(4)]
+        await asyncio.sleep(0.1)
+        calls[1].cancel()
+        await asyncio.wait(calls)
+
+    server = Server()
+    run(main())
+    assert [round(moment, 1) for moment in server.accepted] == [0, 0.5, 1]
+
+
+def test_threads_with_loops_of_their_own_share_a_limit():
+    alone = threading.Lock()
+
+    def answer(seen):
+        if not alone.acquire(blocking=False):
+            return "crowded"
+        vendor.closing.wait(0.005)
+        alone.release()
+        return "alone"
+
+    with Vendor("openai") as vendor, ThreadPoolExecutor(6) as pool:
+        vendor.otherwise = answer
+        replies = list(pool.map(lambda _: asyncio.run(ask(vendor.config(max_in_flight=1))), range(18)))
+    assert {reply.message["content"] for reply in replies} == {"alone"}
