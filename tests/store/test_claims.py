@@ -72,8 +72,12 @@ async def test_a_frozen_owner_loses_its_lease_and_cannot_write(short_lease, stor
     """
     child = program(where, HOLD + late)
     assert await line_from(child) == "holding"
-    async with store:
-        await store._write(lambda tx: child.send_signal(signal.SIGSTOP))  # so that it holds no lock as it freezes
+
+    def freeze(tx):  # inside our own write, so that the child holds no lock
+        child.send_signal(signal.SIGSTOP)
+        os.waitpid(child.pid, os.WUNTRACED)
+
+    await store._write(freeze)
     await until_status(store, "crashed")
     async with running(store) as log:
         child.send_signal(signal.SIGCONT)
@@ -128,21 +132,48 @@ async def test_a_program_that_never_closes_its_store_still_exits(where, program)
     assert (await Store(where).load("r")).status == "crashed"
 
 
-async def test_a_forked_child_opens_its_own_connections(where, program):
+async def test_a_forked_child_connects_afresh_or_is_refused(where, program):
     body = """
-    import warnings
+    import threading, warnings
     warnings.simplefilter("ignore", DeprecationWarning)
+
+    async def child():
+        try:
+            await finished(store, "child")
+        except StoreError as error:
+            print("forked" in str(error))
+
     async with store, running(store, "parent"):
         if (pid := os.fork()) == 0:
-            import threading
-            thread = threading.Thread(target=asyncio.run, args=(finished(store, "child", said("hi")),))
+            thread = threading.Thread(target=asyncio.run, args=(child(),))
             thread.start()
             thread.join()
             os._exit(0)
         os.waitpid(pid, 0)
-        print(await texts(store, "child"), await control.status(store, "parent", None))
+        print(*(run.status for run in await store.runs()))
     """
-    assert await output_of(program(where, body)) == "['hi'] running"
+    expected = ["done", "running"] if where.startswith("postgres") else ["True", "running"]
+    assert (await output_of(program(where, body))).split() == expected
+
+
+async def test_a_kill_loses_no_flushed_record_and_tears_no_post(where, program):
+    body = """
+    log = await claim_run(store, spec())
+    for number in range(log.last_seq, 10**6):
+        log.post(said(str(number)), effect(str(number)), charge(str(number)))
+        if number % 3 == 0:
+            await log.flush()
+            print(number)
+    """
+    for lines in (1, 7, 20):
+        child = program(where, body)
+        flushed = [int(await line_from(child)) for _ in range(lines)][-1]
+        child.kill()
+        child.wait()
+        async with Store(where) as store, running(store, status=None) as log:
+            count = len((await log.recorded(1)).effects)
+            assert await texts(store) == [str(number) for number in range(count)]
+            assert (await store.load("r")).calls == count > flushed
 
 
 async def test_several_processes_create_and_share_one_store(where, program):

@@ -85,3 +85,10 @@ def test_an_iterator_is_not_consumed():
     numbers = iter([1])
     dumps({"numbers": numbers})
     assert list(numbers) == [1]
+
+
+def test_a_dense_web_of_cycles_is_walked_once():
+    nodes = [{"name": f"node {number}."} for number in range(25)]
+    for node in nodes:
+        node["peers"] = list(nodes)
+    assert [dumps(nodes[0]).count(node["name"]) for node in nodes] == [1] * 25

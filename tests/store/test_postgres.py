@@ -137,3 +137,13 @@ async def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, driver.__name__)
     with pytest.raises(ConfigError, match=r"\[postgres\]"):
         await Store(f"postgresql://127.0.0.1:{free_port()}/d").runs()
+
+
+async def test_a_role_with_few_rights_needs_only_its_own_schema(where):
+    sql(where, f"CREATE ROLE humble LOGIN PASSWORD '{PASSWORD}'")
+    store = Store(where.replace("tester:", "humble:"))
+    with pytest.raises(StoreError, match="permission denied"):
+        await finished(store)
+    sql(where, "CREATE SCHEMA agentflow AUTHORIZATION humble")
+    await finished(store)
+    assert await control.status(store, "r", None) == "done"

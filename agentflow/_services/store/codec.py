@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import json
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
@@ -43,7 +43,6 @@ def _mark(value: object) -> str:
 
 
 _readable = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_stand_in).encode
-_escaped = json.JSONEncoder(separators=(",", ":")).encode
 loads = json.loads
 
 
@@ -52,24 +51,28 @@ def dumps(value: Any) -> str:
     try:
         text = _readable(value)
     except Exception:
-        text = _readable(_tamed(value, ()))
+        text = _readable(_tamed(value, (), {}))
     return text if text.isascii() else plain(text)
 
 
-def _tamed(value: Any, parents: tuple[int, ...]) -> Any:
+def _tamed(value: Any, parents: tuple[Any, ...], cyclic: dict[int, Any]) -> Any:
     """A copy without cycles, great depth, odd keys or objects that fail."""
-    if id(value) in parents or len(parents) > DEEPEST:
+    for depth, parent in enumerate(parents):
+        if parent is value:
+            # Each is copied once, or a dense web would be walked along every path.
+            cyclic.update((id(member), member) for member in parents[depth:])
+    if id(value) in cyclic or len(parents) > DEEPEST:
         return _mark(value)
-    inside = (*parents, id(value))
+    inner = partial(_tamed, parents=(*parents, value), cyclic=cyclic)
     try:
         if value is None or isinstance(value, str | int | float):
-            _escaped(value)
+            _readable(value)
             return value
         if isinstance(value, dict):
-            return {key if isinstance(key, str) else str(key): _tamed(item, inside) for key, item in value.items()}
+            return {key if isinstance(key, str) else str(key): inner(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [_tamed(item, inside) for item in value]
-        return _tamed(_stand_in(value), inside)
+            return [inner(item) for item in value]
+        return inner(_stand_in(value))
     except Exception:
         return _mark(value)
 

@@ -161,14 +161,14 @@ class Database:
 
 _lock = threading.Lock()
 _open: dict[Location, Database] = {}
-_inherited: list[Database] = []
+_inherited: dict[Location, Database] = {}
 """A forked child must neither use nor close its parent's connections."""
 
 
 def _after_fork() -> None:
     global _lock
     _lock = threading.Lock()
-    _inherited.extend(_open.values())
+    _inherited.update(_open)
     _open.clear()
     owners.open_here.clear()
 
@@ -178,6 +178,12 @@ if hasattr(os, "register_at_fork"):
 
 
 async def acquire(location: Location, *, create: bool) -> Database:
+    if location in _inherited and not location.is_server:
+        # SQLite would believe that it holds the parent's locks, and lose writes once the parent closes the file.
+        raise StoreError(
+            f"The store {location.name} was open when this process was forked, so SQLite cannot use it here safely. "
+            "Open it after the fork, or start processes with 'spawn'."
+        )
     with _lock:
         database = _open.get(location)
         if database is None or database.writer.failure or (create and not (database.is_ready or database.may_create)):
