@@ -62,10 +62,14 @@ class Attempt:
     async def _execute(self, job: Job) -> None:
         with self._channel.attempt():
             try:
-                self._keep(await execute(replace(job, host=self._host)))
+                results = await execute(replace(job, host=self._host))
             except Exception as error:
                 self._keep(error)
                 raise
+            self._keep(results)
+        for chat_id, result in results.items():
+            if result.error is not None:
+                logger.warning("In run %r, chat %r failed with %s", self._spec.run_id, chat_id, described(result.error))
 
     def _keep(self, outcome: Outcome) -> None:
         if self._end_seq is not None:

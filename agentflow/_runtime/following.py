@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import suppress
-from typing import TypeVar, cast
+from contextlib import aclosing, suppress
+from typing import TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint
 
 from .._services.store import control
 from .._values.errors import RunBusy, StoreError
-from .._values.events import BaseEvent, Event, MessageSent, Token
+from .._values.events import Event, MessageSent
 from .engine import Setup
-from .live import Listener, Reached
+from .live import Listener
 
 T = TypeVar("T")
 
@@ -47,33 +47,36 @@ class Follower:
                 await self._news(listener, state.last_seq)
 
     async def events(self, after: int) -> AsyncGenerator[Event, None]:
+        async with aclosing(self.batches(after)) as batches:
+            async for batch in batches:
+                for event in batch:
+                    yield _own_copy(event)
+
+    async def batches(self, after: int) -> AsyncGenerator[list[Event], None]:
         """It never yields inside a cancel scope, so it can be dropped at any point."""
         channel = self.channel
         with channel.listening(after) as listener:
             while True:
                 listener.rearm()
-                if (item := channel.take(listener)) is not None:
-                    is_stored = type(item) not in (Token, Reached)
-                    while (missed := item.seq - is_stored - after) > 0 and (page := await self._page(after, missed)):
-                        after = page[-1].seq
-                        for event in page:
-                            yield event
-                    if is_stored and item.seq > after:
-                        after = item.seq
-                        yield _own_copy(cast(BaseEvent, item))
-                    elif type(item) is Token and item.seq >= after and item.call_id not in listener.cut_calls:
-                        yield item
+                batch, missed = channel.take(listener, after)
+                if batch or missed:
+                    if not (batch := batch or await self._page(after, missed)):
+                        return  # it was deleted, and its id is another run's now
+                    after = max(after, batch[-1].seq)
+                    yield batch
+                    if listener.unread:
+                        await checkpoint()
                 elif channel.is_live:
                     await listener.woken()
-                else:
+                elif not listener.unread:
                     state = await self._patiently(lambda: control.state(*self._run))
-                    page = await self._page(after) if state.last_seq > after else []
+                    batch = await self._page(after) if state.last_seq > after else []
                     if channel.is_live or listener.unread:
                         continue  # it began here meanwhile, and the page may lack tokens that belong inside it
-                    for event in page:
-                        after = event.seq
-                        yield event
-                    if after == state.last_seq or not page:
+                    if batch:
+                        after = batch[-1].seq
+                        yield batch
+                    if after == state.last_seq or not batch:
                         if state.status in ENDED or not self._channels.is_open:
                             return
                         await self._news(listener, state.last_seq)
@@ -98,6 +101,6 @@ class Follower:
         return await read()
 
 
-def _own_copy(event: BaseEvent) -> Event:
+def _own_copy(event: Event) -> Event:
     """Other readers hold the same event, and a message is the one part that readers tend to edit."""
-    return cast(Event, event.model_copy(deep=True) if type(event) is MessageSent else event)
+    return event.model_copy(deep=True) if type(event) is MessageSent else event

@@ -15,6 +15,7 @@ from .._values.errors import ConfigError
 from .._values.events import Event, Question
 from .._values.results import ChatId, ChatResult, RunStatus
 from .engine import Engine, Setup
+from .flows import BadRequest
 from .following import Follower
 from .results import stored_outcome
 
@@ -71,9 +72,7 @@ class RunHandle:
 
     async def cancel(self) -> None:
         """Stop the run, and wait a few seconds at most until it has. A run that has ended stays as it is."""
-        self._require_open()
-        with anyio.CancelScope(shield=True):
-            await self._engine._cancel(self.id, self.scope)
+        await self._request_cancel()
         with anyio.move_on_after(CANCEL_SECONDS):
             await self._follower.end()
 
@@ -88,9 +87,14 @@ class RunHandle:
         changes = {name: value for name, value in Options(**given).stored().items() if name in given}
         state = await control.state(*self._where)
         if state.flow not in self._setup.flows.names:
-            raise ConfigError(f"Run {self.id!r} is not of one of this Runtime's flows, so it cannot be resumed here.")
+            raise BadRequest(f"Run {self.id!r} is not of one of this Runtime's flows, so it cannot be resumed here.")
         if await control.reopen(*self._where, changes, engine=self._engine._mark):
             await self._wake()
+
+    async def _request_cancel(self) -> None:
+        self._require_open()
+        with anyio.CancelScope(shield=True):
+            await self._engine._cancel(self.id, self.scope)
 
     async def _wake(self) -> None:
         if self._setup.channels.is_open:

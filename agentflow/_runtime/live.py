@@ -7,16 +7,17 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import anyio
 
-from .._values.events import BaseEvent, Token
+from .._values.events import BaseEvent, Event, Token
 from .._values.results import ChatId, ChatResult
 
 MOST_UNREAD = 4096
 """A reader that is further behind loses those tokens, and gets the other events from the store."""
+BATCH = 128
 
 Key = tuple[str, str | None]
 """A run's id and scope."""
@@ -132,9 +133,22 @@ class Channel:
         elif event.type == "chat_ended":
             self._replies = {call: reply for call, reply in self._replies.items() if reply[0].chat_id != event.chat_id}
 
-    def take(self, listener: Listener) -> BaseEvent | Reached | None:
+    def take(self, listener: Listener, after: int) -> tuple[list[Event], int]:
+        """The events that follow `after` without a gap, and the length of the gap that comes next, if one does."""
+        batch: list[Any] = []
         with self._lock:
-            return listener.unread.popleft() if listener.unread else None
+            while listener.unread and len(batch) < BATCH:
+                item = listener.unread[0]
+                is_stored = type(item) not in (Token, Reached)
+                if (missed := item.seq - is_stored - after) > 0:
+                    return batch, missed
+                listener.unread.popleft()
+                if is_stored and item.seq > after:
+                    after = item.seq
+                    batch.append(item)
+                elif type(item) is Token and item.seq == after and item.call_id not in listener.cut_calls:
+                    batch.append(item)
+        return batch, 0
 
     @contextmanager
     def listening(self, after: int | None = None) -> Iterator[Listener]:

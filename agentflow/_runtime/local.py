@@ -24,6 +24,7 @@ SCAN_SECONDS = 0.2
 TAKEN_AT_ONCE = 32
 MOST_SETBACKS = 3
 """A run fails once the store has cut off so many of its attempts, since each may repeat a paid call."""
+PAUSE_SECONDS = 1.0
 STOP_SECONDS = 5.0
 """How long leaving waits for runs that ignore their cancellation."""
 
@@ -116,7 +117,7 @@ class LocalEngine:
             logger.warning("Run %r stopped, and goes on when the store works again: %s", key[0], error)
             if attempt.has_begun:
                 self._setbacks[key] = (count + 1, StoreError(str(error)))
-            await anyio.sleep(0 if self._is_leaving else 1)
+            await anyio.sleep(0 if self._is_leaving else PAUSE_SECONDS)
         finally:
             self._forget(key)
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from .._engine.output_types import OutputType
 from .._services.store import StoredRun, control
+from .._services.store.codec import dumps
 from .._values import errors
 from .._values.errors import AgentflowError, RunCancelled, ToolInDoubt
 from .._values.events import ChatEnded
@@ -78,8 +79,10 @@ async def _restore_outputs(setup: Setup, run: StoredRun) -> None:
 def _typed(result: ChatResult, output_type: OutputType, author: str) -> object:
     """The model's own text comes first: the stored value has been through the type's validators and aliases."""
     answers = [m.get("content") for m in reversed(result.chat_history[1:]) if m.get("name") == author]
-    for text in (*answers, json.dumps(result.output)):
-        if isinstance(text, str):
-            with suppress(ValueError):
-                return output_type.parse(text)
+    for text in answers:
+        with suppress(ValueError):
+            if isinstance(text, str) and json.loads(dumps(value := output_type.parse(text))) == result.output:
+                return value
+    with suppress(ValueError):
+        return output_type.parse(json.dumps(result.output))
     return result.output

@@ -1,0 +1,122 @@
+"""What clients send and get."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from .._engine.options import LONGEST_NAME
+from .._services.store import RunSummary, StoredChat, StoredRun
+from .._services.store.codec import dumps
+from .._values import errors
+from .._values.events import ChatEnded, Event, Question, Retry, RunEnded
+from .._values.results import ChatId, ChatResult, RunStatus
+
+_OWN_WORDS = ("BudgetExceeded", "ChatTimeout", "InputUnavailable", "MissingInput", "RunCancelled")
+"""The messages of these errors hold only our words and the run's own names and figures."""
+_LINE_BREAKS = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class StartRequest(_Request):
+    flow: str = Field(max_length=LONGEST_NAME)
+    run_id: str | None = Field(None, min_length=1, max_length=LONGEST_NAME, description="The same id joins that run.")
+    inputs: dict[str, Any] | None = None
+
+
+class AnswerRequest(_Request):
+    question_id: str = Field(max_length=LONGEST_NAME)
+    answer: str
+
+
+class ResumeRequest(_Request):
+    """It has no fields: only the service can change a run's budget."""
+
+
+class Problem(BaseModel):
+    detail: str
+
+
+class RunInfo(BaseModel):
+    run_id: str
+    flow: str | None
+    status: RunStatus
+    error: str | None
+    created_at: float
+    updated_at: float
+    usd: float
+    tokens: int
+    calls: int
+    last_seq: int
+
+
+class ChatInfo(BaseModel):
+    chat_id: ChatId
+    prerequisites: list[ChatId]
+    status: Literal["pending", "running", "waiting", "interrupted", "cancelled", "done", "failed", "skipped"]
+    stop_reason: str | None
+    summary: Any
+    output: Any
+    usd: float
+
+
+class RunDetail(RunInfo):
+    inputs: dict[str, Any] | None
+    chats: list[ChatInfo]
+    questions: list[Question] = Field(description="Those that are open.")
+
+
+def info_of(run: RunSummary) -> RunInfo:
+    fields: dict[str, Any] = {name: getattr(run, name) for name in RunInfo.model_fields}
+    fields["error"] = public_error(run.error)
+    return RunInfo.model_construct(**fields)
+
+
+def detail_of(run: StoredRun, questions: list[Question]) -> RunDetail:
+    chats = [_chat_info(chat, run.results.get(chat_id)) for chat_id, chat in run.chats.items()]
+    return RunDetail.model_construct(**dict(info_of(run)), inputs=run.spec.inputs, chats=chats, questions=questions)
+
+
+def _chat_info(chat: StoredChat, result: ChatResult | None) -> ChatInfo:
+    return ChatInfo.model_construct(
+        chat_id=chat.chat_id,
+        prerequisites=list(chat.prerequisites),
+        status=chat.status,
+        stop_reason=result and result.stop_reason,
+        summary=result and result.summary,
+        output=result and result.output,
+        usd=chat.cost["usage_excluding_cached_inference"]["total_cost"],
+    )
+
+
+def public_error(description: str | None) -> str | None:
+    """The error's class without its text, which may hold a path, an address or what a provider said of a key."""
+    if description is None:
+        return None
+    name = description.partition(": ")[0]
+    if name in _OWN_WORDS:
+        return description
+    kind = vars(errors).get(name)
+    meaning = kind.__doc__ if isinstance(kind, type) and kind.__doc__ else "The service's log has the cause."
+    return f"{name if name.isidentifier() else 'Error'}: {meaning}"
+
+
+def public_event(event: Event) -> Event:
+    if type(event) is Retry:
+        return event.model_copy(update={"error": "The model call failed, and is tried again."})
+    if (type(event) is RunEnded or type(event) is ChatEnded) and event.error:
+        return event.model_copy(update={"error": public_error(event.error)})
+    return event
+
+
+def as_json(model: BaseModel) -> str:
+    """One line, whatever the model holds."""
+    try:
+        text = model.model_dump_json()
+    except ValueError:  # a lone surrogate, or an object that a callback put in a message
+        text = dumps(dict(model))
+    return text if text.isascii() else text.translate(_LINE_BREAKS)

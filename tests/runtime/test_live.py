@@ -1,0 +1,107 @@
+"""Tokens among stored events."""
+
+import asyncio
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agentflow import a_initiate_chats
+from agentflow._runtime import live
+from agentflow._values.events import RunResumed, Token
+from tests.runtime.test_behaviour import single, stored_events
+from tests.support.lab import entry, eventually
+
+pytestmark = pytest.mark.anyio
+
+
+def assert_tokens_are_in_place(events):
+    """Each chat's tokens lie between its prompt and its reply, and spell that reply."""
+    seq, spoken = 0, {}
+    for event in events:
+        assert event.seq == seq + (event.type != "token")
+        seq = event.seq
+        if event.type == "token":
+            spoken[event.chat_id] += event.text
+        elif event.type == "message" and event.sender == "user":
+            spoken[event.chat_id] = ""
+        elif event.type == "message":
+            assert spoken.pop(event.chat_id) == event.message["content"]
+    assert (events[-1].type, spoken) == ("run_ended", {})
+
+
+def parallel(lab):
+    user, bot = lab.plain("user"), lab.bot("bot")
+    return [entry(user, bot, f"chat {n} " * 20, chat_id=n) for n in range(12)]
+
+
+async def test_every_reader_gets_every_token_in_its_place(lab, make_runtime):
+    async def read(runtime):
+        run = await runtime.start("f")
+        return await asyncio.gather(collect(run), collect(run))
+
+    async def collect(run):
+        return [event async for event in run.events()]
+
+    async with make_runtime({"f": parallel(lab)}) as runtime:
+        for first, second in await asyncio.gather(*(read(runtime) for _ in range(5))):
+            assert_tokens_are_in_place(first)
+            assert first == second
+
+
+async def test_on_event_with_a_store_has_the_same_order(lab):
+    events = []
+    await a_initiate_chats(parallel(lab), store="runs.db", on_event=events.append)
+    assert_tokens_are_in_place(events)
+
+
+async def test_a_burst_longer_than_the_buffer_reaches_a_quick_reader(lab, make_runtime):
+    async with make_runtime(single(lab, "word" * (live.MOST_UNREAD + 500))) as runtime:
+        run = await runtime.start("one")
+        assert_tokens_are_in_place([event async for event in run.events()])
+
+
+async def test_a_stalled_reader_holds_up_nothing_and_loses_only_tokens(lab, make_runtime, monkeypatch):
+    monkeypatch.setattr(live, "MOST_UNREAD", 20)
+    gate = threading.Event()
+    async with make_runtime(single(lab, lambda _: gate.wait(30) and "word" * 500)) as runtime:
+        run = await runtime.start("one")
+        reader = run.events()
+        first = await anext(reader)
+        await eventually(lambda: lab.calls)
+        gate.set()
+        await run.result()
+        assert [first, *[event async for event in reader]] == await stored_events(run)
+
+
+async def test_a_reader_that_comes_mid_reply_gets_its_start_unless_it_may_have_it():
+    channel = live.Channel()
+    with channel.attempt():
+        channel.put(RunResumed(seq=1))
+        for text in "ab":
+            channel.put(Token(seq=1, call_id="c", agent="bot", text=text))
+        with channel.listening(0) as new, channel.listening(1) as reconnected:
+            channel.put(Token(seq=1, call_id="c", agent="bot", text="c"))
+            assert channel.take(new, 0) == ([], 1)
+            assert [token.text for token in channel.take(new, 1)[0]] == ["ab", "c"]
+            assert [token.text for token in channel.take(reconnected, 1)[0]] == ["c"]
+
+
+@given(st.lists(st.sampled_from(["stored", "unseen", "token", "read"]), max_size=60))
+async def test_any_interleaving_reads_back_without_gaps_or_repeats(steps):
+    channel, seq, after, got = live.Channel(), 0, 0, []
+    with channel.attempt(), channel.listening(0) as listener:
+        for step in [*steps, "stored", "read"]:
+            seq += step in ("stored", "unseen")
+            if step == "stored":
+                channel.put(RunResumed(seq=seq))
+            elif step == "token":
+                channel.put(Token(seq=seq, call_id="c", agent="bot", text="t"))
+            while step == "read" and listener.unread:
+                batch, missed = channel.take(listener, after)
+                got += batch or [RunResumed(seq=after + n + 1) for n in range(missed)]
+                after = got[-1].seq if got else 0
+    expected = [step == "token" for step in [*steps, "stored"] if step != "read"]
+    assert [event.type == "token" for event in got] == expected
+    assert [event.seq for event in got if event.type != "token"] == list(range(1, seq + 1))
