@@ -10,7 +10,6 @@ from .._values.messages import Message, as_message, text_of
 from .group import Group, Manager
 from .model_replies import _generate_oai_reply_from_client
 from .overrides import call_method, call_user
-from .participant import Client
 from .place import current
 
 # AutoGen's names for the two sides, which transforms and proxies may look for.
@@ -22,17 +21,18 @@ async def _auto_select_speaker(
 ) -> Any:
     """With no model, or no clear answer from it, the next in turn speaks."""
     agents = group.agents if agents is None else agents
-    client = group._selection_client() or selector._settings.client
-    chosen = None if client is None else await _models_choice(group, selector, client, list(messages or ()), agents)
+    chosen = await _models_choice(group, selector, list(messages or ()), agents)
     return chosen or await call_method(group, "next_agent", last_speaker, agents)
 
 
-async def _models_choice(group: Group, selector: Manager, client: Client, shown: list[Message], agents: Any) -> Any:
+async def _models_choice(group: Group, selector: Manager, shown: list[Message], agents: list[Any]) -> Any:
     system = {"content": await call_method(group, "select_speaker_msg", agents), "role": "system"}
+    if (client := group._selection_client() or selector._settings.client) is None:
+        return None
     if (prompt := await call_method(group, "select_speaker_prompt", agents)) is not None:
         shown.append(_request(group, prompt))
-    elif shown and "tool_responses" not in shown[-1]:
-        shown.append(shown[-1])  # as in AutoGen, the last message stands in for the prompt
+    elif shown:
+        shown.append(_as_prompt(shown[-1]))
     for _ in range(1 + group.max_retries_for_selecting_speaker):
         request = [system, *await _transformed(group, shown)]
         reply = await _generate_oai_reply_from_client(selector, client, request, selector.client_cache)
@@ -45,6 +45,12 @@ async def _models_choice(group: Group, selector: Manager, client: Client, shown:
         again = template.format(agentlist=[agent.name for agent in agents])
         shown += [{"content": answer, "role": "assistant", "name": _PICKER}, _request(group, again)]
     return None
+
+
+def _as_prompt(last: Message) -> Message:
+    """With no prompt template, AutoGen sends the last message once more in its place."""
+    role = last["role"] if last.get("role") in ("function", "tool") else "user"
+    return {key: value for key, value in last.items() if value is not None} | {"role": role}
 
 
 def _request(group: Group, text: str) -> Message:

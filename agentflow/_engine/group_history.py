@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -70,8 +71,8 @@ def clear_agents_history(reply: Message, group: Group) -> str:
         return text_of(reply.get("content"))
     agent, keep, rest = None, None, words[start + 2 :]
     for word in rest[:2]:
-        if word.removesuffix(".").isdecimal() and len(word) < 20:
-            keep = int(word.removesuffix("."))
+        if number := re.fullmatch(r"(\d{1,18})\W?", word):
+            keep = int(number[1])
         elif named := group.agent_by_name(word) or group.agent_by_name(word[:-1]):
             agent = named
         else:

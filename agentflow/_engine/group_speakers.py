@@ -17,7 +17,7 @@ from .participant import Participant
 from .place import Tally, current
 
 METHODS = ("auto", "manual", "random", "round_robin")
-MANUAL_ATTEMPTS = 3
+MANUAL_ATTEMPTS = 2
 _CHOOSER = cast(Participant, SimpleNamespace(name="speaker_selection"))
 
 Agents = list[Any] | None
@@ -96,7 +96,7 @@ def _able_to_answer_calls(group: Group) -> list[Any]:
 
 def _without_last_calls(messages: list[Message]) -> list[Message]:
     """Nobody has answered them yet, and providers refuse that."""
-    last = [{k: v for k, v in m.items() if k not in ("function_call", "tool_calls")} for m in messages[-1:]]
+    last = [m | {key: None for key in ("function_call", "tool_calls") if m.get(key)} for m in messages[-1:]]
     return messages[:-1] + last
 
 

@@ -18,11 +18,14 @@ _OUTPUT_PROMPT = "Give the final answer of the conversation above, as JSON of th
 
 
 async def summary_of(entry: Entry) -> Any:
-    method, sender, recipient = entry.summary_method, entry.sender, entry.recipient
+    arguments = dict(entry.summary_args or {})
+    return await invoke(entry.sender, _summarize_chat, entry.summary_method, arguments, entry.recipient, entry.cache)
+
+
+async def _summarize_chat(sender: Participant, method: Any, arguments: Any, recipient: Any, cache: Any) -> Any:
     if method is None:
         return ""
-    arguments = dict(entry.summary_args or {})
-    arguments.setdefault("cache", entry.cache)
+    arguments = {"cache": cache, **(arguments or {})}
     if callable(method):
         return await call_user(method, sender, recipient, arguments)
     if method == "reflection_with_llm":
@@ -60,13 +63,19 @@ def _without_stop_word(content: Any) -> str:
 
 async def reflection(sender: Participant, recipient: Participant, arguments: dict[str, Any]) -> Any:
     prompt = arguments.get("summary_prompt")
-    role = arguments.get("summary_role") or "user"
-    request = {"role": role, "content": sender.DEFAULT_SUMMARY_PROMPT if prompt is None else prompt}
-    author = author_among(sender, recipient)
+    prompt = sender.DEFAULT_SUMMARY_PROMPT if prompt is None else prompt
+    details = {"llm_agent": recipient, "cache": arguments.get("cache"), "role": arguments.get("summary_role")}
+    return await invoke(sender, _reflection_with_llm, prompt, _conversation(sender, recipient), **details)
+
+
+async def _reflection_with_llm(
+    sender: Participant, prompt: str, messages: list[Message], llm_agent: Any, cache: Any, role: str | None
+) -> str:
+    author = author_among(sender, llm_agent or sender)
     if author is None:
         raise ConfigAssertion("summary_method='reflection_with_llm' needs a model, and neither agent has one.")
-    messages = [*_conversation(sender, recipient), request]
-    reply = await invoke(author[0], _generate_oai_reply_from_client, author[1], messages, arguments.get("cache"))
+    messages = [*messages, {"role": role or "user", "content": prompt}]
+    reply = await invoke(author[0], _generate_oai_reply_from_client, author[1], messages, cache)
     return text_of(as_message(reply or "").get("content"))
 
 

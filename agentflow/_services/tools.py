@@ -49,7 +49,7 @@ class Tool:
         self._typed = typed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        value = self.function(*args, **{name: self._converted(name, given) for name, given in kwargs.items()})
+        value = self.function(*args, **self.converted(kwargs))
         return self._text_when_ready(value) if inspect.isawaitable(value) else self.text_of(value)
 
     async def _text_when_ready(self, pending: Any) -> str:
@@ -80,6 +80,9 @@ class Tool:
         if faults:
             raise ValueError(f"the arguments are not valid: {'; '.join(faults)}.")
         return keywords
+
+    def converted(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self._converted(name, given) for name, given in keywords.items()}
 
     def _converted(self, name: str, given: Any) -> Any:
         adapter = self._adapters.get(name)

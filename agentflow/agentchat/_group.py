@@ -18,9 +18,21 @@ from ..oai.client import OpenAIWrapper
 Agents = list[Any] | None
 
 
+class _GroupState:
+    """Made before `__init__`, which a subclass may replace. It is a base so that `GroupChat` shows its signature."""
+
+    _home: Home
+    _client: OpenAIWrapper | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        group = super().__new__(cls)
+        group._home = Home()
+        return group
+
+
 @stock_methods
 @dataclass
-class GroupChat:
+class GroupChat(_GroupState):
     """Any number of chats may share a group. `messages` are those of the chat that asks, or else of the latest."""
 
     agents: list[Any]
@@ -54,15 +66,6 @@ class GroupChat:
     allowed_speaker_transitions_dict: dict[Any, list[Any]] = field(init=False)
 
     DEFAULT_INTRO_MSG: ClassVar[str] = "These are the participants in this discussion:"
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        group = super().__new__(cls)
-        group._set_up_state()
-        return group
-
-    def _set_up_state(self) -> None:
-        self._home = Home()
-        self._client: OpenAIWrapper | None = None
 
     def __post_init__(self) -> None:
         for name, (expected, is_valid) in _EXPECTED.items():

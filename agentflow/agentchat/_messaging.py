@@ -47,6 +47,10 @@ class Messaging(AgentState):
 
     _message_to_dict = staticmethod(as_message)
 
+    @staticmethod
+    def _is_silent(agent: Any, silent: bool | None = False) -> bool | None:
+        return silent if agent.silent is None else bool(agent.silent)
+
     def get_human_input(self, prompt: str, *, iostream: Any = None) -> str:
         return blocking(human.get_human_input, self, prompt, iostream)
 

@@ -95,6 +95,10 @@ class Replying(AgentState):
         )
 
     @staticmethod
+    def _get_chats_to_run(chat_queue: Any, recipient: Any, messages: Any, sender: Any, config: Any) -> list[Message]:
+        return blocking(nested.chats_to_run, chat_queue, recipient, messages, sender, config)
+
+    @staticmethod
     def _summary_from_nested_chats(chat_queue: Any, recipient: Any, messages: Any, sender: Any, config: Any) -> Reply:
         return blocking(nested.summary_from_nested_chats, chat_queue, recipient, messages, sender, config, False)
 

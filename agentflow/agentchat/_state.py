@@ -54,6 +54,7 @@ class AgentState:
     _description = Setting[str]("description")
     _oai_system_message = Setting[list[Message]]("system_message")
     _max_consecutive_auto_reply = Setting[int]("max_auto_replies")
+    _finished_chats = Setting[Any]("finished_chats")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Here, since a subclass may set attributes before it calls `__init__`.

@@ -19,6 +19,8 @@ from .._values.messages import Message
 from ._state import AgentState, Setting
 
 F = TypeVar("F", bound=Callable[..., Any])
+Signature = str | dict[str, Any]
+"""A schema, or the name of one to remove."""
 
 
 @stock_methods
@@ -62,13 +64,21 @@ class Tooling(AgentState):
             known[name] = function
 
     def register_for_execution(
-        self, name: str | None = None, *, idempotent: bool = False, needs_approval: bool = False
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        *,
+        silent_override: bool = False,
+        idempotent: bool = False,
+        needs_approval: bool = False,
     ) -> Callable[[F], F]:
         """A decorator. An `idempotent` tool runs again after a crash; one that `needs_approval` asks a person."""
+        quietly = _only_if_set(silent_override)
 
         def register(function: F) -> F:
             tool = Tool(function, idempotent=idempotent, needs_approval=needs_approval)
-            self.register_function({_labelled(function, "_name", name, _name_of(function)): tool})
+            _labelled(function, "_description", description, None)
+            self.register_function({_labelled(function, "_name", name, _name_of(function)): tool}, **quietly)
             return function
 
         return register
@@ -79,8 +89,10 @@ class Tooling(AgentState):
         name: str | None = None,
         description: str | None = None,
         api_style: Literal["function", "tool"] = "tool",
+        silent_override: bool = False,
     ) -> Callable[[F], F]:
         """A decorator that offers the function to this agent's model. Its docstring is the default description."""
+        quietly = _only_if_set(silent_override)
 
         def register(function: F) -> F:
             tool = _labelled(function, "_name", name, _name_of(function))
@@ -91,20 +103,22 @@ class Tooling(AgentState):
                 raise ConfigError(f"`api_style` must be 'tool' or 'function', not {api_style!r}.")
             schema = get_function_schema(function, name=tool, description=about)
             if api_style == "tool":
-                self.update_tool_signature(schema, is_remove=False)
+                self.update_tool_signature(schema, is_remove=False, **quietly)
             else:
-                self.update_function_signature(schema["function"], is_remove=False)
+                self.update_function_signature(schema["function"], is_remove=False, **quietly)
             return function
 
         return register
 
-    def update_tool_signature(self, tool_sig: str | dict[str, Any], is_remove: bool | None) -> None:
-        self._update_signatures("tools", tool_sig, is_remove, lambda signature: signature["function"]["name"])
+    def update_tool_signature(self, tool_sig: Signature, is_remove: bool | None, silent_override: bool = False) -> None:
+        self._update_signatures("tools", tool_sig, is_remove, silent_override)
 
-    def update_function_signature(self, func_sig: str | dict[str, Any], is_remove: bool | None) -> None:
-        self._update_signatures("functions", func_sig, is_remove, lambda signature: signature["name"])
+    def update_function_signature(
+        self, func_sig: Signature, is_remove: bool | None, silent_override: bool = False
+    ) -> None:
+        self._update_signatures("functions", func_sig, is_remove, silent_override)
 
-    def _update_signatures(self, key: str, change: Any, is_remove: bool | None, name_of: Callable[[Any], str]) -> None:
+    def _update_signatures(self, key: str, change: Signature, is_remove: bool | None, quietly: bool) -> None:
         config = self.llm_config
         if not config or self.client is None:
             raise ConfigAssertion(f"Agent {self.name!r} has no `llm_config`, so it cannot be offered {key}.")
@@ -112,20 +126,28 @@ class Tooling(AgentState):
             raise ConfigAssertion(f"Agent {self.name!r} has no {key} to remove {change!r} from.")
         if not is_remove and not isinstance(change, dict):
             raise ConfigError(f"A signature must be a dict, not {type(change).__name__}.")
-        name = change if isinstance(change, str) else self._assert_valid_name(name_of(change))
-        others = [signature for signature in config.get(key, ()) if name_of(signature) != name]
-        if not is_remove and len(others) < len(config.get(key, ())):
+        name = change if isinstance(change, str) else self._assert_valid_name(_name_in(change))
+        others = [signature for signature in config.get(key, ()) if _name_in(signature) != name]
+        if not (is_remove or quietly) and len(others) < len(config.get(key, ())):
             warnings.warn(f"Function {name!r} replaces one of the same name.", stacklevel=3)
         config[key] = others if is_remove else [*others, change]
         if not config[key]:
             del config[key]
         self.client = self.client._reconfigured(config)
 
-    def execute_function(self, func_call: Message, verbose: bool = False) -> tuple[bool, Message]:
+    def execute_function(self, func_call: Message, verbose: bool = False, call_id: Any = None) -> tuple[bool, Message]:
         return blocking(tool_calls.execute_function, self, func_call)
 
-    async def a_execute_function(self, func_call: Message) -> tuple[bool, Message]:
+    async def a_execute_function(
+        self, func_call: Message, verbose: bool = False, call_id: Any = None
+    ) -> tuple[bool, Message]:
         return await awaited(tool_calls.execute_function, self, func_call)
+
+    def _wrap_function(self, func: Callable[..., Any]) -> Tool:
+        return Tool(func)
+
+    def _str_for_tool_response(self, tool_response: Message) -> str:
+        return str(tool_response.get("content", ""))
 
     @property
     def code_executor(self) -> Any:
@@ -140,6 +162,18 @@ class Tooling(AgentState):
 
     def run_code(self, code: str | None, **kwargs: Any) -> Any:
         return blocking(code_runs.run_code, self, code, **kwargs)
+
+
+def _only_if_set(silent_override: bool) -> dict[str, bool]:
+    """An override that was written for AutoGen 0.2 does not take this keyword."""
+    return {"silent_override": True} if silent_override else {}
+
+
+def _name_in(signature: dict[str, Any]) -> str:
+    name = signature.get("function", signature).get("name")
+    if not isinstance(name, str):
+        raise ConfigError(f"This signature has no `name`: {signature!r:.80}.")
+    return name
 
 
 def _name_of(function: Any) -> str:

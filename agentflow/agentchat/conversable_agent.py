@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from .._engine import summary
 from .._engine.entrance import blocking, run_queue
+from .._engine.hooks import STATE_HOOK
 from .._engine.lifecycle import Job
 from .._engine.options import OptionKeywords, Options
 from .._engine.overrides import stock_methods
@@ -64,6 +65,7 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
         silent: bool | None = None,
         *,
         functions: Callable[..., Any] | Iterable[Callable[..., Any]] | None = None,
+        update_agent_state_before_reply: Callable[..., Any] | Iterable[Callable[..., Any]] | None = None,
     ) -> None:
         if not isinstance(name, str):
             raise ConfigError(f"An agent's name must be a str, not {type(name).__name__}.")
@@ -82,7 +84,9 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
         settings.reply_entries = STOCK_REPLIES if self._code is None else STOCK_REPLIES_WITH_CODE
         settings.function_map = {self._assert_valid_name(key): value for key, value in (function_map or {}).items()}
         self._validate_llm_config(llm_config)
-        for function in [functions] if callable(functions) else functions or ():
+        for hook in _listed(update_agent_state_before_reply):
+            self.register_hook(STATE_HOOK, hook)
+        for function in _listed(functions):
             self.register_for_llm(description=function.__doc__ or function.__name__)(function)
             self._own_functions = (*self._own_functions, function)
 
@@ -179,6 +183,16 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
 
         return AsyncRunResponse(self, recipient, args, kwargs)
 
+    def _summarize_chat(
+        self, summary_method: SummaryMethod, summary_args: Any, recipient: Any = None, cache: Any = None
+    ) -> Any:
+        return blocking(summary._summarize_chat, self, summary_method, summary_args, recipient, cache)
+
+    def _reflection_with_llm(
+        self, prompt: str, messages: list[Message], llm_agent: Any = None, cache: Any = None, role: str | None = None
+    ) -> Any:
+        return blocking(summary._reflection_with_llm, self, prompt, messages, llm_agent, cache, role)
+
     @staticmethod
     def _last_msg_as_summary(sender: Any, recipient: Any, summary_args: Any) -> str:
         return summary.last_message(sender, recipient)
@@ -225,6 +239,10 @@ async def _lone_chat(sender: Any, named: tuple[Any, ...], more: dict[str, Any], 
     keys = {**more, **dict(zip(_NAMED, named, strict=True)), "sender": sender}
     [result] = (await run_queue(Job([keys], Options(), is_async, lone=True))).values()
     return replace(result, chat_id=more.get("chat_id"))
+
+
+def _listed(given: Callable[..., Any] | Iterable[Callable[..., Any]] | None) -> Iterable[Callable[..., Any]]:
+    return [given] if callable(given) else given or ()
 
 
 def _says_terminate(message: Message) -> bool:
