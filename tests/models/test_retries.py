@@ -1,4 +1,5 @@
 import asyncio
+import gzip
 import itertools
 import json
 import socket
@@ -124,6 +125,18 @@ async def test_a_finished_stream_that_stays_open_is_whole(monkeypatch):
     monkeypatch.setattr(exchange, "LINGER_SECONDS", 0.02)
     with Vendor("openai", lambda seen: Raw(dripping(vendor, vendor.raw(seen, "all").body), kind=EVENTS)) as vendor:
         assert (await ask(vendor.config(stream=True))).message["content"] == "all"
+
+
+async def test_a_compressed_reply_through_the_pure_python_transport(monkeypatch):
+    def compressed(seen):
+        return Raw(
+            gzip.compress(json.dumps(vendor.raw(seen, "small").body).encode()), 200, {"Content-Encoding": "gzip"}
+        )
+
+    monkeypatch.setattr("agentflow._services.models.transport.default._native_works", False)
+    with Vendor("openai", compressed, "plain") as vendor:
+        replies = [await ask(vendor.config(stream=stream)) for stream in (False, True)]
+    assert [reply.message["content"] for reply in replies] == ["small", "plain"]
 
 
 async def test_missing_usage_counts_as_the_most_it_could_be():

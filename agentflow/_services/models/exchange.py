@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from functools import cache, lru_cache
-from typing import Any, cast
+from typing import Any
 
 import anyio
 import httpx
@@ -26,6 +26,7 @@ STALE_SECONDS = 1.0
 """A connection that drops sooner than this was closed before the request reached it."""
 
 OnToken = Callable[[str], Awaitable[None]]
+_Headers = tuple[tuple[str, str], ...]
 
 _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "mistral-correlation-id", "cf-ray")
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
@@ -44,54 +45,54 @@ class Exchange:
         self._token: str | None = None
 
     async def run(self, url: str, content: bytes) -> Answer:
-        """Raises a `Failure`. So does nothing else that `on_token` or the user's client raises."""
+        """Raises a `Failure`. Other errors, from `on_token` or the user's client, pass through."""
+        target = self._target
         try:
-            answer = await self._within_deadline(url, content)
+            with self._scope:
+                request = _request(url, target.endpoint.headers, content, target.connect_timeout)
+                if provider := target.config.get("azure_ad_token_provider"):
+                    self._token = await _azure_token(provider)
+                    request.headers["authorization"] = f"Bearer {self._token}"
+                self._response = await open_response(request, client=target.config.get("http_client"))
+                answer = await self._read(self._response)
+                await self._response.aclose()
+            if self._scope.cancelled_caught:
+                answer = self._after_deadline()
         except httpx.RequestError as error:
             raise self._labelled(self._failure_of(error)) from None
         except Failure as failure:
             raise self._labelled(failure) from None
-        if answer.failure is not None:
-            self._labelled(answer.failure)
-        return answer
-
-    async def _within_deadline(self, url: str, content: bytes) -> Answer:
-        try:
-            with self._scope:
-                request = await self._request(url, content)
-                self._response = await open_response(request, client=self._target.config.get("http_client"))
-                return await self._read(self._response)
         finally:
             if self._response is not None and not self._response.is_closed:
                 with anyio.move_on_after(LINGER_SECONDS, shield=True), suppress(httpx.RequestError):
                     await self._response.aclose()
+        if answer.failure is not None:
+            self._labelled(answer.failure)
+        return answer
+
+    def _after_deadline(self) -> Answer:
         if self._reader is not None and self._reader.ended:
             return self._reader.answer()
         if self._scope.deadline < self._deadline:
             raise Failure(f"its stream was silent for {self._target.idle_timeout:g} s (`idle_timeout`).", ModelTimeout)
         raise Failure(f"it gave no whole reply within {self._target.timeout:g} s (`timeout`).", ModelTimeout)
 
-    async def _request(self, url: str, content: bytes) -> httpx.Request:
-        target = self._target
-        address, headers = _parsed(url, target.endpoint.headers)
-        request = httpx.Request("POST", address, headers=headers, content=content)
-        request.extensions["timeout"] = {"connect": target.connect_timeout}
-        if provider := target.config.get("azure_ad_token_provider"):
-            provider = await bridge.in_thread(_default_azure_tokens) if provider == "DEFAULT" else provider
-            self._token = str(await bridge.call(provider))
-            request.headers["authorization"] = f"Bearer {self._token}"
-        return request
-
     async def _read(self, response: httpx.Response) -> Answer:
-        async with aclosing(cast(AsyncGenerator[bytes], response.aiter_bytes())) as chunks:
+        headers = {name.lower(): value for name, value in response.headers.raw}
+        # httpx's own iterators are slow, and only a compressed body needs them.
+        source: Any = response.aiter_bytes() if b"content-encoding" in headers else response.stream
+        chunks = aiter(source)
+        try:
             if response.status_code >= 300:
                 raise from_status(response.status_code, response.headers, await _start_of(chunks))
-            if self._on_token is not None and "event-stream" in response.headers.get("content-type", ""):
+            if self._on_token is not None and b"event-stream" in headers.get(b"content-type", b""):
                 return await self._read_stream(chunks, self._on_token)
             pieces, size = [], 0
             async for chunk in chunks:
                 pieces.append(chunk)
                 self._check_size(size := size + len(chunk))
+        finally:
+            await chunks.aclose()
         answer = read_body(self._api, b"".join(pieces))
         if self._on_token is not None and answer.message["content"] and answer.failure is None:
             await self._on_token(answer.message["content"])
@@ -166,12 +167,28 @@ async def _start_of(chunks: AsyncGenerator[bytes]) -> bytes:
     return body[:MAX_ERROR_BYTES]
 
 
+def _request(url: str, headers: _Headers, content: bytes, connect_timeout: float) -> httpx.Request:
+    address, fixed = _parsed(url, headers)
+    # Given `content`, httpx would work out the same headers for every call.
+    request = httpx.Request("POST", address, headers=fixed, stream=httpx.ByteStream(content))
+    request.headers["content-length"] = str(len(content))
+    request.extensions["timeout"] = {"connect": connect_timeout}
+    request.read()
+    return request
+
+
 @lru_cache(maxsize=256)
-def _parsed(url: str, headers: tuple[tuple[str, str], ...]) -> tuple[httpx.URL, httpx.Headers]:
+def _parsed(url: str, headers: _Headers) -> tuple[httpx.URL, httpx.Headers]:
     try:
-        return httpx.URL(url), httpx.Headers(headers)
+        address = httpx.URL(url)
+        return address, httpx.Headers({"host": address.netloc.decode()} | dict(headers))
     except (httpx.InvalidURL, UnicodeError):
         raise ConfigError("The config's `base_url`, or the name of one of its headers, is not valid.") from None
+
+
+async def _azure_token(provider: Any) -> str:
+    provider = await bridge.in_thread(_default_azure_tokens) if provider == "DEFAULT" else provider
+    return str(await bridge.call(provider))
 
 
 @cache

@@ -27,8 +27,8 @@ TOKEN_BURST_SECONDS = 10.0
 FIRST_RATE = 10.0
 LOWEST_RATE, HIGHEST_RATE = 0.1, 1e5
 MARGIN = 0.97
-PROBING = 2e-5
-"""The rate regains its margin after about 50 calls without a refusal, and has doubled after about 250."""
+PROBING = 3e-5
+"""The rate regains its margin after about 45 calls without a refusal, and has doubled after about 215."""
 EXTRA_ROUNDS = 3
 OUTAGE_SECONDS = 65.0
 """Waiting calls give up when nothing but 429s has come for `max_retries` and `EXTRA_ROUNDS` rounds, and for
@@ -215,8 +215,9 @@ class Pace(_Gate):
             # Refused though we had slowed enough, so the rate may not be the cause. If it is, the next round says so.
             self._rate = min(HIGHEST_RATE, 2 * self._rate_before)
         else:
-            self._measured = min(self._rate, refused.place / max(refused.time - self._round_began, 1e-3))
-            self._rate_before, self._rate = self._rate, max(LOWEST_RATE, self._rate / 4, self._measured * MARGIN)
+            measured = refused.place / max(refused.time - self._round_began, 1e-3)
+            self._measured = max(LOWEST_RATE, min(self._rate, measured))
+            self._rate_before, self._rate = self._rate, max(self._rate / 4, self._measured * MARGIN)
 
 
 def _given_up(refusal: Failure) -> Failure:
