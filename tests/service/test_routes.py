@@ -1,0 +1,274 @@
+"""The router, in process."""
+
+import json
+import threading
+from contextlib import asynccontextmanager
+from typing import Annotated
+
+import httpx
+import pytest
+from fastapi import FastAPI, Header, HTTPException
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import BaseModel
+
+from agentflow import Budget, ConversableAgent, Runtime, StoreError
+from agentflow._services.store import control
+from agentflow._values.events import MessageSent
+from agentflow.fastapi import EventStream, router
+from agentflow.fastapi._stream import _cursor, _frame
+from tests.runtime.test_behaviour import approval, chain, single
+from tests.service.sse import events_in
+from tests.support.lab import CALL_COST, entry, eventually
+
+pytestmark = pytest.mark.anyio
+
+
+async def tenant(x_tenant: Annotated[str | None, Header()] = None):
+    if x_tenant is None:
+        raise HTTPException(401)
+    return x_tenant
+
+
+@asynccontextmanager
+async def serving(flows, *, routing=None, **options):
+    runtime, app = Runtime(flows, store="runs.db", **options), FastAPI()
+    app.include_router(router(runtime, scope=tenant, **routing or {}))
+
+    @app.post("/own")
+    async def own():
+        return EventStream(await runtime.start("one"), headers={"X-Own": "yes"})
+
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app", headers={"X-Tenant": "acme"})
+    async with app.router.lifespan_context(app), client:
+        yield client
+
+
+async def start(client, flow, run_id="r", **inputs):
+    response = await client.post("/runs", json={"flow": flow, "run_id": run_id, "inputs": inputs})
+    assert response.status_code == 202, response.text
+    return response.json()
+
+
+async def ended(client, run_id="r"):
+    return events_in((await client.get(f"/runs/{run_id}/events")).text)
+
+
+async def question_of(client):
+    async def questions():
+        return (await client.get("/runs/r")).json()["questions"]
+
+    return (await eventually(questions))[0]
+
+
+async def test_a_run_is_started_answered_and_read(lab):
+    async with serving(approval(lab)) as client:
+        assert (await start(client, "report"))["run_id"] == "r"
+        answer = {"question_id": (await question_of(client))["id"], "answer": "yes"}
+        assert [(await client.post("/runs/r/answers", json=answer)).status_code for _ in range(2)] == [200, 409]
+        assert (await ended(client))[-1]["status"] == "done"
+        run = (await client.get("/runs/r")).json()
+    assert (run["status"], run["questions"], run["usd"]) == ("done", [], pytest.approx(2 * CALL_COST))
+    assert [chat["summary"] for chat in run["chats"]] == ["writer(write)", "yes", "printer(print\nContext: \nyes)"]
+
+
+async def test_a_stream_has_ids_and_goes_on_from_a_cursor(lab):
+    async with serving(single(lab)) as client:
+        await start(client, "one")
+        await ended(client)
+        response = await client.get("/runs/r/events")
+        events = events_in(response.text)
+        assert response.headers["content-type"].startswith("text/event-stream")
+        assert [line for line in response.text.splitlines() if line[:3] == "id:"] == [f"id: {e['seq']}" for e in events]
+        assert events_in((await client.get("/runs/r/events?after=2")).text) == events[2:]
+        assert (
+            events_in((await client.get("/runs/r/events?after=1", headers={"Last-Event-ID": "3"})).text) == events[3:]
+        )
+        assert (await client.get("/runs/r/events", headers={"Last-Event-ID": str(len(events))})).status_code == 204
+        for bad in ("abc", "-1", "1.5", "9" * 30, "99"):
+            assert (await client.get("/runs/r/events", headers={"Last-Event-ID": bad})).status_code == 422
+            assert (await client.get("/runs/r/events", params={"after": bad})).status_code == 422
+
+
+async def test_your_own_route_streams_tokens(lab):
+    async with serving(single(lab, "three small words")) as client:
+        response = await client.post("/own")
+    assert response.headers["X-Own"] == "yes"
+    assert "".join(event.get("text", "") for event in events_in(response.text)) == "three small words"
+
+
+async def test_another_tenants_run_is_like_one_that_does_not_exist(lab):
+    async with serving(approval(lab)) as client:
+        calls = [("GET", ""), ("GET", "/events"), ("POST", "/answers"), ("POST", "/cancel"), ("POST", "/resume")]
+
+        async def attempts(body):
+            other = {"X-Tenant": "globex"}
+            found = [await client.request(verb, f"/runs/r{end}", json=body, headers=other) for verb, end in calls]
+            return [(each.status_code, each.text) for each in (*found, await client.get("/runs", headers=other))]
+
+        before = await attempts({})
+        await start(client, "report")
+        assert await attempts({"question_id": (await question_of(client))["id"], "answer": "yes"}) == before
+        assert [status for status, _ in before] == [404] * 5 + [200]
+        del client.headers["X-Tenant"]
+        assert {(await client.request(verb, f"/runs/r{end}")).status_code for verb, end in calls} == {401}
+        assert (await client.get("/runs", headers={"X-Tenant": ""})).status_code == 422
+
+
+async def test_runs_are_listed_in_pages(lab):
+    async with serving(single(lab)) as client:
+
+        async def listed(**query):
+            return [run["run_id"] for run in (await client.get("/runs", params=query)).json()]
+
+        for run_id in "abc":
+            await start(client, "one", run_id)
+            await ended(client, run_id)
+        assert (await listed(limit=2), await listed(before="b"), await listed(status="failed")) == (
+            ["c", "b"],
+            ["a"],
+            [],
+        )
+        for query in ({"before": "z"}, {"limit": 0}, {"status": "odd"}):
+            response = await client.get("/runs", params=query)
+            assert (response.status_code, next(iter(query)) in response.text) == (422, True)
+
+
+class Order(BaseModel):
+    count: int
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        ('{"flow": "none"}', 404, "no flow 'none'"),
+        ('{"flow": "one"}', 422, "topic"),
+        ('{"flow": "function"}', 422, "'count' is missing"),
+        ('{"flow": "function", "inputs": {"count": "x"}}', 422, "refused its inputs"),
+        ('{"flow": "typed", "inputs": {"count": "x"}}', 422, "count: Input should be a valid integer"),
+        ('{"flow": "one", "inputs": {"topic": NaN}}', 422, "must be JSON"),
+        ('{"flow": "one", "inputs": {"topic": ' + "[" * 70 + "]" * 70 + "}}", 422, "nested"),
+        ('{"flow": "one", "inputs": []}', 422, "body.inputs"),
+        ('{"flow": "one", "run_id": "a/b"}', 422, "run_id"),
+        ('{"flow": "one", "run_id": "a\\u0000"}', 422, "run_id"),
+        ('{"flow": "\\ud800"}', 422, "body.flow"),
+        ('{"flow": "one", "budget": {"usd": 99}}', 422, "body.budget"),
+        ('{"flow": "one", "scope": "globex"}', 422, "body.scope"),
+        ('{"flow": ', 422, "JSON"),
+        ("", 422, "body"),
+        (b"\xff\xff\xff", 400, "body"),
+        pytest.param(json.dumps({"flow": "one", "inputs": {"topic": "x" * 2000}}), 413, "1000 bytes", id="large"),
+    ],
+)
+async def test_a_bad_start_gets_a_4xx_with_its_cause(lab, body, status, words):
+    flows = single(lab, message="{topic}")
+    flows |= {"function": lambda inputs: [] * int(inputs["count"]), "typed": lambda inputs: [] * Order(**inputs).count}
+    async with serving(flows, routing={"max_body_bytes": 1000}) as client:
+        response = await client.post("/runs", content=body, headers={"Content-Type": "application/json"})
+        assert response.status_code == status
+        assert words in response.json()["detail"]
+        assert (await client.get("/runs")).json() == []
+
+
+async def test_a_body_of_no_stated_length_is_cut_off_at_the_limit(lab):
+    async def endless():
+        while True:
+            yield b" " * 1000
+
+    async with serving(single(lab)) as client:
+        assert (await client.post("/runs", content=endless())).status_code == 413
+
+
+async def test_conflicts_and_a_full_queue(lab):
+    gate = threading.Event()
+    async with serving(single(lab, lambda _: str(gate.wait(30))), max_active_runs=1, max_queued_runs=1) as client:
+        for run_id in ("r", "queued", "r"):
+            await start(client, "one", run_id)
+        full = await client.post("/runs", json={"flow": "one"})
+        assert (full.status_code, full.headers["Retry-After"]) == (429, "5")
+        assert (await client.post("/runs", json={"flow": "one", "run_id": "r", "inputs": {"a": 1}})).status_code == 409
+        assert (await client.post("/runs/r/resume")).status_code == 409
+        assert (await client.post("/runs/r/cancel")).json()["status"] == "cancelled"
+        gate.set()
+        assert (await client.post("/runs/r/resume")).status_code == 200
+        assert [(await ended(client, run_id))[-1]["status"] for run_id in ("r", "queued")] == ["done", "done"]
+
+
+async def test_a_client_cannot_raise_its_budget(lab):
+    async with serving(chain(lab, 3), budget=Budget(calls=1)) as client:
+        await start(client, "chain")
+        assert "Budget(calls=1)" in (await ended(client))[-1]["error"]
+        assert (await client.post("/runs/r/resume", json={"budget": {"calls": 9}})).status_code == 422
+        await client.post("/runs/r/resume?budget=9")
+        assert ((await ended(client))[-1]["status"], lab.calls) == ("over_budget", 1)
+
+
+async def test_clients_get_the_kind_of_an_error_and_the_log_its_text(lab, caplog, monkeypatch):
+    def leak(*_):
+        raise OSError("/srv/secret")
+
+    async def down(*_):
+        raise StoreError("/srv/secret")
+
+    flows = {
+        "callback": single(lab, message=leak)["one"],
+        "model": single(lab, 500, 401)["one"],
+        "function": leak,
+        "setup": [entry(lab.plain("user"), ConversableAgent("x", llm_config=False), prerequisites=["secret"])],
+    }
+    async with serving(flows) as client:
+        sent = [await client.post("/runs", json={"flow": flow, "run_id": flow}) for flow in flows]
+        assert [response.status_code for response in sent] == [202, 202, 500, 500]
+        sent += [await client.get(f"/runs/{flow}{end}") for flow in ("callback", "model") for end in ("/events", "")]
+        sent.append(await client.get("/runs"))
+        assert [run["error"].split(":")[0] for run in sent[-1].json()] == ["ModelAccessDenied", "OSError"]
+        monkeypatch.setattr(control, "state", down)
+        sent.append(await client.get("/runs/model"))
+        assert sent[-1].status_code == 503
+    everything = "".join(response.text for response in sent)
+    assert '"retry"' in everything
+    assert [word for word in ("secret", "scripted", "127.0.0.1") if word in everything] == []
+    assert all(word in caplog.text for word in ("/srv/secret", "scripted 401"))
+
+
+async def test_odd_text_comes_back_as_it_went(lab):
+    text = "a\u2028b\n\ndata: x \ud800"
+    async with serving({"one": [entry(lab.plain("a"), lab.plain("b", default_auto_reply=text), "{t}")]}) as client:
+        body = json.dumps({"flow": "one", "run_id": "r", "inputs": {"t": text}})
+        await client.post("/runs", content=body, headers={"Content-Type": "application/json"})
+        assert [event["message"]["content"] for event in await ended(client) if "message" in event] == [text, text]
+        assert (await client.get("/runs/r")).json()["chats"][0]["summary"] == text
+
+
+async def test_every_route_is_typed_in_openapi(lab):
+    async with serving(single(lab)) as client:
+        paths = (await client.get("/openapi.json")).json()["paths"]
+    operations = [operation for path, verbs in paths.items() if path != "/own" for operation in verbs.values()]
+    assert len(operations) == 7
+    for operation in operations:
+        [success] = [response for code, response in operation["responses"].items() if code.startswith("2")]
+        assert all("#/components/schemas/" in json.dumps(content) for content in success["content"].values())
+    assert "Token" in json.dumps(
+        paths["/runs/{run_id}/events"]["get"]["responses"]["200"]["content"]["text/event-stream"]
+    )
+
+
+@given(st.text())
+def test_any_text_makes_one_data_line(text):
+    event = MessageSent(seq=1, sender="a", recipient="b", message={"content": text})
+    _, data, blank = _frame(event).splitlines()
+    assert (events_in(data)[0]["message"]["content"], blank) == (text, "")
+
+
+@given(st.text() | st.integers().map(str))
+def test_any_cursor_is_a_count_or_refused(text):
+    try:
+        assert str(_cursor(text)).zfill(len(text)) == text
+    except HTTPException as refused:
+        assert refused.status_code == 422
+
+
+async def test_a_quiet_stream_gets_keep_alives(lab):
+    async with serving(approval(lab), routing={"keep_alive": 0.02}, question_timeout=0.3) as client:
+        await start(client, "report")
+        assert ": keep-alive" in (await client.get("/runs/r/events")).text.splitlines()
