@@ -90,7 +90,7 @@ class _Watcher(CallWatcher):
 
     async def token(self, text: str) -> None:
         chat = self._chat
-        if not chat.silent:
+        if not chat.silent and not self.wants_tokens:
             await self._run.console.token(chat.id, text)
         if self.wants_tokens:
             self._run.announce(Token(chat_id=chat.id, call_id=self._step.key, agent=self._agent, text=text))
