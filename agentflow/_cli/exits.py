@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import traceback
 from contextlib import suppress
@@ -97,4 +98,4 @@ def _traceback(error: Exception, *, whole: bool) -> str:
 
 
 def _is_ours(frame: traceback.FrameSummary) -> bool:
-    return frame.filename.startswith((_OUR_FOLDER, "<frozen importlib"))
+    return frame.filename.startswith((_OUR_FOLDER, importlib.__file__, "<frozen importlib"))

@@ -12,9 +12,10 @@ from typing import Any
 
 from .._engine.lifecycle import Job, check, execute
 from .._engine.options import Options
+from .._services.console.text import one_line
 from .._services.store import StoredRun
 from .._values.budget import Budget
-from .._values.errors import AgentflowError, RunBusy, RunChanged
+from .._values.errors import AgentflowError, BudgetExceeded, RunBusy, RunChanged
 from . import documents, output, sources, stores, summaries, values
 from .exits import Exit, Terminated, code_for, message_of, report
 
@@ -25,6 +26,7 @@ _CAPS = {
     "scope_usd_per_day": (values.amount, "the most that all of the scope's runs may cost in a UTC day"),
 }
 _SETTINGS = ("max_concurrency", "on_error", "on_change")
+_MOST_FAILURES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     budget = parser.add_argument_group("budget")
     for name, (kind, purpose) in _CAPS.items():
-        flag = f"--budget-{name.replace('_', '-')}"
-        budget.add_argument(flag, metavar="N" if kind is values.count else "USD", type=kind, help=purpose)
+        budget.add_argument(_flag(name), metavar="N" if kind is values.count else "USD", type=kind, help=purpose)
 
 
 def settings(arguments: argparse.Namespace, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,19 +106,31 @@ class _Attempt:
             _write_results(run)
         if error is not None:
             report(error)
-        if not (isinstance(error, RunChanged) and run.status == "done"):
+            self._advise(run, error)
+        else:
             output.note(f"Run {run.run_id}: {summaries.totals(run)}")
-        if run.in_doubt and run.status != "done":
-            output.note(summaries.doubts(run, self._resume_line(run)))
-        elif error is not None:
-            output.note(f"To go on: {self._resume_line(run)}{_REMEDIES.get(code_for(error), '')}")
         return Exit.DONE if error is None else code_for(error)
 
-    def _resume_line(self, run: StoredRun) -> str:
-        return summaries.command_for("resume", run, self._arguments, self._store)
+    def _advise(self, run: StoredRun, error: BaseException) -> None:
+        resume = summaries.command_for("resume", run, self._arguments, self._store)
+        if isinstance(error, RunChanged):
+            output.note("To go on, add --on-change rerun (pay for what changed) or --on-change keep.")
+            return
+        failed = [chat for chat in run.chats.values() if chat.status == "failed"]
+        for chat in failed[:_MOST_FAILURES] if len(failed) > 1 else ():
+            output.note(one_line(f"Chat {chat.chat_id} failed: {chat.error}"))
+        output.note(f"Run {run.run_id}: {summaries.totals(run)}")
+        if run.in_doubt:
+            output.note(summaries.doubts(run, resume))
+        elif isinstance(error, BudgetExceeded):
+            caps = [f"{_flag(name)} MORE" for name in _CAPS if getattr(self._options.budget, name, None) is not None]
+            output.note(f"To go on: {' '.join([resume, *caps])}")
+        else:
+            output.note(f"To go on: {resume}")
 
 
-_REMEDIES = {Exit.OVER_BUDGET: ", with a larger --budget-...", Exit.CHANGED: " --on-change rerun (or keep)"}
+def _flag(cap: str) -> str:
+    return f"--budget-{cap.replace('_', '-')}"
 
 
 def _write_results(run: StoredRun) -> None:

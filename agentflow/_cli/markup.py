@@ -9,7 +9,7 @@ from .._services.console.text import one_line, shown
 
 def inline(text: object) -> str:
     """For a heading, a list item or a table's cell. `:`, `@` and `.` could start a link."""
-    return re.sub(r"[\\`*_{}\[\]<>#|~&!$:@]|(?<=[wW]{3})\.", r"\\\g<0>", one_line(text))
+    return re.sub(r"[\\`*_{}\[\]<>#|~&!$@]|:(?=//)|(?<=[wW]{3})\.", r"\\\g<0>", one_line(text))
 
 
 def fenced(text: object) -> str:
@@ -19,4 +19,5 @@ def fenced(text: object) -> str:
 
 
 def mermaid_label(text: object) -> str:
-    return "".join(char if char.isalnum() or char in " _-.," else f"#{ord(char)};" for char in one_line(text))
+    """Mermaid reads a label as Markdown too, so `_`, `-` and `.` are safe only inside a word."""
+    return re.sub(r"[^\w .,-]|(?<![^\W_])[_.-]|[_.-](?![^\W_])", lambda char: f"#{ord(char[0])};", one_line(text))

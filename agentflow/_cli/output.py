@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import shlex
@@ -77,6 +78,7 @@ def stdout_reserved(is_wanted: bool = True) -> Iterator[None]:
         flush()
         os.dup2(kept, 1)
         os.close(kept)
+        atexit.register(os.dup2, 2, 1)  # it runs before the exit handlers of the user's code
 
 
 def command_line(*words: str) -> str:

@@ -75,6 +75,8 @@ class Desk:
     def _read_and_share(self, read: Callable[[str], Any], prompt: str) -> Any:
         outcome = _uncancellable()
         self._reading = (read, outcome)
+        # If this thread is still reading at exit, Python aborts when it closes stdin. It never closes one that is held.
+        _held = sys.stdin
         try:
             line = read(prompt)
         except BaseException as error:

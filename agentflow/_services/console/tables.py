@@ -30,7 +30,8 @@ def table(
 
 
 def dollars(usd: float) -> str:
-    return "<$0.0001" if 0 < usd < 0.00005 else f"${usd:,.4f}"
+    """One call of a small model costs less than a hundredth of a cent."""
+    return f"${usd:.6f}" if 0 < usd < 0.001 else f"${usd:,.4f}"
 
 
 def duration(seconds: float) -> str:
