@@ -6,12 +6,14 @@ import time
 import pytest
 
 from agentflow._services.store import Store, claim_chat, claim_run, control, owners
+from agentflow._services.store.writer import Writer
 from agentflow._values.errors import RunBusy, RunCancelled, RunNotFound
 from tests.store.samples import (
     charge,
     finished,
     line_from,
     output_of,
+    question,
     running,
     said,
     spec,
@@ -251,3 +253,16 @@ async def test_a_chat_of_a_missing_or_ended_run_cannot_be_claimed(store):
         await claim_chat(store, "r", None, 1)
     with pytest.raises(RunNotFound):
         await claim_chat(store, "r", "acme", 1)
+
+
+async def test_the_write_itself_is_fenced_before_the_old_owner_hears_of_it(store, monkeypatch):
+    monkeypatch.setattr(Writer, "poll", lambda *_: None)
+    await control.create(store, spec(), engine="temporal")
+    poster, asker, owner = [await claim_chat(store, "r", None, 1, force=True) for _ in range(3)]
+    poster.post(said("stale"), charge("c"))
+    for attempt in (poster.flush, lambda: asker.ask(question())):
+        with pytest.raises(RunBusy):
+            await attempt()
+    for log in (poster, asker, owner):
+        await log.release("failed")
+    assert (await types(store), await store.ledger()) == ([], [])

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -160,4 +161,4 @@ def test_the_drivers_are_imported_only_when_a_store_opens():
     code = (
         "import sys, agentflow._services.store as s; s.Store('x'); print({'aiosqlite', 'psycopg'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=Path(__file__).parents[2]) == "set()\n"
