@@ -34,7 +34,7 @@ RESPONSE = f"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Lengt
 
 
 async def model(reader, writer):
-    with suppress(asyncio.IncompleteReadError, ConnectionError):
+    with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
         while True:
             head = (await reader.readuntil(b"\r\n\r\n")).lower()
             await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
@@ -60,6 +60,10 @@ def resident_mb():
 
 async def sample():
     await asyncio.sleep(0.3)
+    # asyncio keeps up to 100 cancelled timers, with all that their contexts hold. More than that makes it drop them.
+    for _ in range(1000):
+        asyncio.get_running_loop().call_later(3600, print).cancel()
+    await asyncio.sleep(0.01)
     gc.collect()
     return resident_mb(), len(gc.get_objects()), threading.active_count()
 
