@@ -61,7 +61,7 @@ export class ChatView {
     const wasAtEnd = frame.scrollHeight - frame.scrollTop - frame.clientHeight < 8;
     const height = frame.scrollHeight;
     for (const entry of entries) this.#transcript.add(entry);
-    this.#transcript.settle(this.#model.openQuestions, !this.#model.isLive);
+    this.#transcript.settle(this.#model.openQuestions, !this.#model.isLive || this.chat.outcome !== null);
     this.#isWatched ||= status !== "done";
     if (wasAtEnd && this.#isWatched && frame.scrollHeight !== height) frame.scrollTop = frame.scrollHeight;
   }

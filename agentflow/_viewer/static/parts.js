@@ -6,7 +6,7 @@ import { count, revealed, words } from "./format.js";
 const LONG_TEXT = 3000;
 const ICONS = {
   inbox: "M2 9l2-6h8l2 6v4H2zM2 9h3.5l1 2h3l1-2H14",
-  theme: "M8 2a6 6 0 100 12A6 6 0 008 2zM8 2v12M8 5l3.5-1.8M8 8.5l5.5-2.8M8 12l6-3",
+  theme: "M13.8 9.6A6 6 0 116.4 2.2a5.2 5.2 0 007.4 7.4z",
   tool: "M3 4.5L6.5 8 3 11.5M8.5 12H13",
   model: "M8 2l1.6 4.4L14 8l-4.4 1.6L8 14l-1.6-4.4L2 8l4.4-1.6z",
   retry: "M13 8a5 5 0 11-1.6-3.7M12 1.5v3.2H8.8",

@@ -22,7 +22,9 @@ export function answerForm(address, question, readOnly) {
   const problem = h("p.problem", { role: "alert", hidden: true });
   const label = isApproval ? "Reason, if you reject it" : "Your answer";
   const text = h("textarea", { rows: isApproval ? 1 : 2, "aria-label": label, placeholder: label });
-  const button = (selector, name, answer) => h(selector, { type: "button", onclick: () => send(answer()) }, name);
+  // A double click's second half must not land on the question that moves up into this one's place.
+  const button = (selector, name, answer) =>
+    h(selector, { type: "button", onclick: (event) => event.detail < 2 && send(answer()) }, name);
   // The reason follows a "no", so that no wording of it can approve the call.
   const rejection = () => (text.value.trim() ? `no: ${text.value.trim()}` : "no");
   const buttons = isApproval

@@ -23,7 +23,8 @@ export class RunModel {
   }
 
   get end() {
-    return Math.max(this.start, this.isLive ? this.now : this.summary.status === "crashed" ? this.summary.updated_at : 0, this.#latest);
+    const lastSign = this.summary.status === "crashed" ? this.summary.updated_at : this.#latest;
+    return Math.max(this.start, this.#latest, this.isLive ? this.now : lastSign);
   }
 
   absorb(page) {

@@ -1,0 +1,131 @@
+import httpx
+import pytest
+
+import agentflow
+from agentflow._viewer import app, reading
+from agentflow._viewer.access import Access
+from tests.support.lab import entry
+from tests.viewer.harness import settled
+
+pytestmark = pytest.mark.anyio
+
+TOKEN = "a-long-enough-secret"
+READS = ["runs", "inbox", "run?run=r&scope=acme", "chat?run=r&scope=acme&chat=0", "costs?run=r&scope=acme"]
+ANSWERS = "/api/answers?run=r&scope=acme"
+
+
+@pytest.fixture
+async def store(lab):
+    """Two scopes have a run `r` that waits for an answer."""
+    queue = [entry(lab.plain("user", human_input_mode="ALWAYS"), lab.bot("bot"), "for {who}", max_turns=2)]
+    async with agentflow.Store("runs.db") as store:
+        async with agentflow.Runtime({"ask": queue}, store) as runtime:
+            for scope in ("acme", "globex"):
+                await settled(await runtime.start("ask", run_id="r", scope=scope, inputs={"who": scope}))
+        yield store
+
+
+def client_of(store, access=None, **options):
+    transport = httpx.ASGITransport(app.make_app(store, access or Access(), **options))
+    return httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1:8417")
+
+
+async def answer_for(client):
+    return {"question_id": (await client.get("/api/inbox")).json()["questions"][0]["id"], "text": "go on"}
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:9000"}, 200),
+        ({"Host": "[::1]:8417"}, 200),
+        ({"Origin": "http://127.0.0.1:8417", "Sec-Fetch-Site": "same-origin"}, 200),
+        ({"Host": "elsewhere.example:8417", "Origin": "http://elsewhere.example:8417"}, 403),
+        ({"Host": "127.0.0.1.example"}, 403),
+        ({"Host": "localhost@elsewhere.example"}, 403),
+        ({"Host": "192.0.2.7:8417"}, 403),
+        ({"Host": ""}, 403),
+        ({"Origin": "http://127.0.0.1:3000"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+    ],
+)
+async def test_host_and_origin_guard_every_route(store, headers, status):
+    client = client_of(store)
+    responses = [await client.get(f"/api/{path}", headers=headers) for path in READS]
+    responses.append(await client.post(ANSWERS, json=await answer_for(client), headers=headers))
+    assert {response.status_code for response in responses} == {status}
+    assert (await store.load("r", scope="acme")).status == ("waiting" if status == 403 else "running")
+
+
+async def test_a_token_guards_every_route_but_the_page(store):
+    client = client_of(store, Access(TOKEN, frozenset({"runs.example"}), any_address=True))
+    for given in (b"", b"Bearer ", b"Bearer \xff", f"Bearer {TOKEN}x".encode()):
+        client.headers = {"Authorization": given}
+        responses = [*[await client.get(f"/api/{path}") for path in READS], await client.post(ANSWERS, json={})]
+        assert {response.status_code for response in responses} == {401}
+    assert (await client.get("/")).status_code == 200
+    client.headers = {"Authorization": f"Bearer {TOKEN}"}
+    hosts = ["runs.example", "192.0.2.7:8417", "other.example"]
+    assert [(await client.get("/api/runs", headers={"Host": host})).status_code for host in hosts] == [200, 200, 403]
+
+
+async def test_the_page_comes_with_its_policy_and_no_other_file_does(store):
+    client = client_of(store)
+    assert "default-src 'none'" in (await client.get("/")).headers["Content-Security-Policy"]
+    assert (await client.get("/", headers={"Host": "elsewhere.example"})).status_code == 403
+    for path in ("/app.py", "/%2e%2e/app.py", "/runs.db"):
+        assert (await client.get(path)).status_code == 404
+
+
+async def test_a_scope_hides_the_others(store):
+    answer = await answer_for(client_of(store))
+    client = client_of(store, scope="globex")
+    for path in READS:
+        assert "acme" not in (await client.get(f"/api/{path}")).text
+    assert [(await client.get(f"/api/{path}")).status_code for path in READS] == [200, 200, 404, 404, 404]
+    assert (await client.post(ANSWERS, json=answer)).status_code == 404
+    assert "for globex" in (await client.get("/api/chat?run=r&scope=globex&chat=0")).text
+
+
+async def test_read_only_takes_no_answer(store):
+    client = client_of(store, read_only=True)
+    assert (await client.post(ANSWERS, json=await answer_for(client))).status_code == 403
+
+
+async def test_bad_requests_name_their_cause(store):
+    client = client_of(store)
+    answer = await answer_for(client)
+    for response, status, cause in [
+        (await client.get("/api/runs?status=asleep"), 400, "`status`"),
+        (await client.get("/api/runs?before=-1"), 400, "`before`"),
+        (await client.get(f"/api/run?run=r&after={'9' * 30}"), 400, "`after`"),
+        (await client.get("/api/run"), 400, "`run`"),
+        (await client.get("/api/run?run=%00"), 404, "no run"),
+        (await client.get("/api/chat?run=r&scope=acme&chat=%00"), 404, "no chat"),
+        (await client.post(ANSWERS, data=answer), 415, "application/json"),
+        (await client.post(ANSWERS, json=answer | {"text": 1}), 400, "`text`"),
+        (await client.post(ANSWERS, json=answer | {"text": "x" * app.MAX_ANSWER_BYTES}), 413, "at most"),
+        (await client.post(ANSWERS, json=answer | {"question_id": "?"}), 404, "no question"),
+        (await client.post(ANSWERS, json=answer), 200, "{}"),
+        (await client.post(ANSWERS, json=answer), 409, "already"),
+    ]:
+        assert response.status_code == status
+        assert cause in response.text
+
+
+@pytest.mark.parametrize(("path", "key"), [("run", "marks"), ("chat", "entries")])
+async def test_pages_join_up_without_gaps_or_repeats(store, monkeypatch, path, key):
+    async def read(after):
+        query = {"run": "r", "scope": "acme", "chat": "0", "after": after}
+        return (await client_of(store).get(f"/api/{path}", params=query)).json()
+
+    whole = await read(0)
+    monkeypatch.setattr(reading, "MARKS_A_PAGE", 2)
+    monkeypatch.setattr(reading, "ENTRIES_A_PAGE", 2)
+    pages = [await read(0)]
+    while pages[-1]["more"]:
+        pages.append(await read(pages[-1]["after"]))
+    assert len(pages) > 2
+    assert [item for page in pages for item in page[key]] == whole[key]
+    assert (await read(pages[-1]["after"]))[key] == []
