@@ -75,6 +75,7 @@ def test_identity_holds_what_decides_the_reply_and_nothing_else():
         ({"base_url": "http://user:secret@host:port"}, "`base_url`"),
         ({"api_key": "secret\nmore"}, "line break"),
         ({"api_key": 5}, "`api_key` must be a str"),
+        ({"openai_api_key": "secret"}, "looks like a credential"),
         ({"timeout": -1}, "`timeout`"),
         ({"max_retries": 1.5}, "`max_retries`"),
         ({"max_tokens": "9"}, "`max_tokens`"),
@@ -259,6 +260,6 @@ async def test_a_custom_client(cls, price, cost):
 def test_building_and_checking_import_nothing_heavy():
     program = (
         f"import sys; from agentflow._services.models import Models; Models({LOCAL}).check();"
-        "print({'httpx', 'genai_prices', 'pyqwest'} & set(sys.modules))"
+        "print({'httpx', 'genai_prices', 'httptools'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -19,14 +19,15 @@ def no_network_settings(monkeypatch):
 def kind(request, monkeypatch):
     """Runs a test on each default transport, and checks that it was the one in use."""
     if request.param == "native":
-        pytest.importorskip("pyqwest")
+        pytest.importorskip("httptools")
     else:
-        monkeypatch.setitem(sys.modules, "pyqwest", None)
-        monkeypatch.delitem(sys.modules, f"{default.__package__}.native", raising=False)
+        monkeypatch.setitem(sys.modules, "httptools", None)
+        for name in ("native", "connection"):
+            monkeypatch.delitem(sys.modules, f"{default.__package__}.{name}", raising=False)
     built, build = [], default._Pool._build
 
-    def spy(pool, native):
-        built.append(build(pool, native))
+    def spy(pool):
+        built.append(build(pool))
         return built[-1]
 
     monkeypatch.setattr(default._Pool, "_build", spy)

@@ -101,7 +101,7 @@ async def test_another_protocol_is_refused(server):
 FORKING = """
 import asyncio, os, signal, sys
 if sys.argv[2] == "portable":
-    sys.modules["pyqwest"] = None
+    sys.modules["httptools"] = None
 from tests.support.exchanges import fetch
 
 def call(body):

@@ -110,6 +110,7 @@ class TestProxies:
         assert "authorization" not in tunnel["headers"]
         assert "proxy-authorization" not in inside["headers"]
 
+    @pytest.mark.parametrize("kind", ["portable"], indirect=True)
     async def test_the_proxy_itself_may_use_tls(self, server, tls_server, trusted, monkeypatch):
         monkeypatch.setenv("HTTP_PROXY", tls_server.url)
         assert await fetch(f"{server.url}/echo") == (200, "hello")

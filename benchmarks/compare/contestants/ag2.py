@@ -1,6 +1,7 @@
 """AG2 Classic, with the program that agentflow runs."""
 
 import autogen
+from autogen.agentchat.chat import a_initiate_chats
 from script import CALLS, INSTRUCTIONS, MODEL
 
 from . import Base
@@ -30,11 +31,11 @@ class Contestant(Base):
         return {"sender": critic, "recipient": writer, "message": message, "silent": True, **keys}
 
     async def chats(self, openings):
-        results = await autogen.a_initiate_chats([self._entry(text, chat_id=n) for n, text in enumerate(openings)])
+        results = await a_initiate_chats([self._entry(text, chat_id=n) for n, text in enumerate(openings)])
         return [result.summary for result in results.values()]
 
     async def graph(self, nodes, limit):
-        await autogen.a_initiate_chats(
+        await a_initiate_chats(
             [
                 self._entry(node.opening, chat_id=number, prerequisites=node.prerequisites, max_turns=1)
                 for number, node in enumerate(nodes)

@@ -20,7 +20,10 @@ async def open_response(request: httpx.Request, *, client: Any = None) -> httpx.
     Only the connect timeout in `request.extensions` is meant for this layer: deadlines are the caller's.
     """
     try:
-        response = await (default.send(request) if client is None else borrowed.send(client, request))
+        if client is None:
+            response = await (await default.transport_for(request)).handle_async_request(request)
+        else:
+            response = await borrowed.send(client, request)
     except httpx.LocalProtocolError:
         # The original quotes the header, which is most often the key.
         message = "The request is not valid HTTP. Look for a line break or other stray character in a key or header."

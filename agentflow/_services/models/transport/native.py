@@ -1,82 +1,155 @@
-"""The fast transport: pyqwest, which does its I/O in Rust.
+"""The fast transport: asyncio's sockets and a parser in C, directly or through an `http://` proxy.
 
-Its own httpx adapter converts the headers twice over and needs h2, so this one takes its place.
+It needs no threads, and so never waits for the interpreter's lock.
 """
 
 from __future__ import annotations
 
-import sys
-from collections.abc import AsyncIterator
+import asyncio
+import math
+import re
+import socket
+from base64 import b64encode
+from collections import deque
+from functools import partial
+from time import monotonic
+from typing import Any
 
 import httpx
-import pyqwest
+from aiohappyeyeballs import start_connection
 
+from ... import bridge
+from ...single_flight import single_flight
+from .connection import Connection
 from .surroundings import IDLE_SECONDS, Route
 
-# Given no proxy, pyqwest reads the variables by rules of its own. A proxy that exempts every host stops that.
-_DIRECT = pyqwest.Proxy("http://127.0.0.1:0", no_proxy="*,0.0.0.0/0,::/0")
+NEXT_ADDRESS_SECONDS = 0.25
+"""How long one of a host's addresses has before the next is tried beside it."""
+LOOKUP_SECONDS = 10.0
+"""How long a host's addresses are used before they are looked up again."""
 
-# Subclasses come before their bases.
-_ERRORS: dict[type[Exception], type[httpx.RequestError]] = {
-    pyqwest.ConnectTimeout: httpx.ConnectTimeout,
-    ConnectionError: httpx.ConnectError,
-    TimeoutError: httpx.ReadTimeout,
-    pyqwest.RemoteProtocolError: httpx.RemoteProtocolError,
-    pyqwest.DecodingError: httpx.DecodingError,
-    pyqwest.ReadError: httpx.ReadError,
-    pyqwest.WriteError: httpx.WriteError,
-    ValueError: httpx.LocalProtocolError,
-    RuntimeError: httpx.TransportError,
-}
-_FAILURES = tuple(_ERRORS)
+_FIELD_NAME = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+_NOT_IN_A_FIELD = bytes(range(9)) + bytes(range(10, 32)) + b"\x7f"
 
 
 class NativeTransport(httpx.AsyncBaseTransport):
-    def __init__(self, route: Route, connect_timeout: float | None) -> None:
-        self._connections = pyqwest.HTTPTransport(
-            tls_ca_cert=route.trust.pem() if route.trust else None,
-            tls_include_system_certs=route.trust is not None and route.trust.includes_system,
-            # HTTP/2 would put every call on one connection, where servers allow about 100 at a time.
-            http_version=pyqwest.HTTPVersion.HTTP1,
-            proxy=route.proxy or _DIRECT,
-            connect_timeout=connect_timeout,
-            pool_idle_timeout=IDLE_SECONDS,
-            pool_max_idle_per_host=sys.maxsize,
-            use_system_dns=True,
-            follow_redirects=False,
-            enable_otel=False,
-        )
+    """For the origin of `url` alone. A request states its own `host` and `content-length`, as httpx's do."""
+
+    def __init__(self, url: httpx.URL, route: Route, connect_timeout: float | None) -> None:
+        self._url, self._connect_timeout = url, connect_timeout
+        self._context = route.trust.ssl_context() if route.trust else None
+        self._proxy = httpx.URL(route.proxy) if route.proxy else None
+        self._is_forwarded = self._proxy is not None and self._context is None
+        self._idle: deque[Connection] = deque()
+        self._is_closed = False
+        self._addresses: list[Any] = []
+        self._looked_up_at = -math.inf
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        target, headers = request.url.raw_path, request.headers.raw
+        if self._is_forwarded:
+            target, headers = b"http://%b%b" % (self._url.netloc, target), [*headers, *self._proxy_headers()]
+        data = _head(request.method.encode(), target, headers) + request.content
+        connection = self._reused() or await self._connect()
         try:
-            headers = pyqwest.Headers([(name.decode(), value.decode()) for name, value in request.headers.raw])
-            theirs = pyqwest.Request(request.method, str(request.url), headers, request.content)
-            response = await self._connections.execute(theirs)
-        except _FAILURES as error:
-            raise _as_httpx_error(error) from error
-        return httpx.Response(response.status, headers=list(response.headers.items()), stream=_Body(response))
+            await connection.request(data)
+        except BaseException:
+            connection.close()
+            raise
+        return httpx.Response(connection.status, headers=connection.headers, stream=_Body(connection, self))
 
     async def aclose(self) -> None:
-        await self._connections.aclose()
+        self._is_closed = True
+        while self._idle:
+            self._idle.pop().close()
+        await asyncio.sleep(0)  # sockets close in the loop's next round, and the loop may end after this
+
+    def take_back(self, connection: Connection) -> None:
+        if connection.is_reusable and not self._is_closed:
+            connection.idle_since = monotonic()
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+    def _reused(self) -> Connection | None:
+        idle, too_old = self._idle, monotonic() - IDLE_SECONDS
+        while idle and idle[0].idle_since < too_old:
+            idle.popleft().close()
+        while idle:
+            if (connection := idle.pop()).is_reusable:
+                return connection
+            connection.close()
+        return None
+
+    async def _connect(self) -> Connection:
+        connection = None
+        try:
+            async with asyncio.timeout(self._connect_timeout):
+                opened = await start_connection(await self._look_up(), happy_eyeballs_delay=NEXT_ADDRESS_SECONDS)
+                _, connection = await asyncio.get_running_loop().create_connection(Connection, sock=opened)
+                if self._context is not None:
+                    if self._proxy is not None:
+                        await self._tunnel(connection)
+                    await connection.start_tls(self._context, self._url.raw_host.decode())
+        except BaseException as error:
+            if connection is not None:
+                connection.close()
+            if isinstance(error, TimeoutError):
+                raise httpx.ConnectTimeout("No connection was made in time.") from None
+            if isinstance(error, OSError | UnicodeError | httpx.ReadError | httpx.RemoteProtocolError):
+                raise httpx.ConnectError(str(error)) from error
+            raise
+        return connection
+
+    async def _look_up(self) -> list[Any]:
+        if monotonic() - self._looked_up_at >= LOOKUP_SECONDS:
+            first_hop = self._proxy or self._url
+            find = partial(socket.getaddrinfo, first_hop.raw_host, _port(first_hop), type=socket.SOCK_STREAM)
+            self._addresses = await single_flight((self, "addresses"), partial(bridge.in_thread, find))
+            self._looked_up_at = monotonic()
+        return self._addresses
+
+    async def _tunnel(self, connection: Connection) -> None:
+        host = self._url.raw_host
+        target = b"%b:%d" % (b"[%b]" % host if b":" in host else host, _port(self._url))
+        await connection.request(_head(b"CONNECT", target, [(b"host", target), *self._proxy_headers()]))
+        if connection.status >= 300:
+            raise httpx.ProxyError(f"The proxy answered with status {connection.status}.")
+
+    def _proxy_headers(self) -> list[tuple[bytes, bytes]]:
+        if self._proxy is None or not self._proxy.userinfo:
+            return []
+        secret = b64encode(f"{self._proxy.username}:{self._proxy.password}".encode())
+        return [(b"proxy-authorization", b"Basic " + secret)]
 
 
 class _Body(httpx.AsyncByteStream):
-    def __init__(self, response: pyqwest.Response) -> None:
-        self._response = response
-        self._ended = False
+    def __init__(self, connection: Connection, owner: NativeTransport) -> None:
+        self._connection: Connection | None = connection
+        self._owner = owner
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        try:
-            async for chunk in self._response.content:
-                yield bytes(chunk)
-        except _FAILURES as error:
-            raise _as_httpx_error(error) from error
-        self._ended = True
+    def __aiter__(self) -> _Body:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._connection is not None and (piece := await self._connection.read()):
+            return piece
+        raise StopAsyncIteration
 
     async def aclose(self) -> None:
-        if not self._ended:
-            await self._response.aclose()
+        if (connection := self._connection) is not None:
+            self._connection = None
+            self._owner.take_back(connection)
 
 
-def _as_httpx_error(error: Exception) -> httpx.RequestError:
-    return next(ours for theirs, ours in _ERRORS.items() if isinstance(error, theirs))(str(error))
+def _port(url: httpx.URL) -> int:
+    return url.port or (443 if url.scheme == "https" else 80)
+
+
+def _head(method: bytes, target: bytes, headers: list[tuple[bytes, bytes]]) -> bytes:
+    lines = [b"%b %b HTTP/1.1" % (method, target)]
+    for name, value in headers:
+        if not _FIELD_NAME.fullmatch(name) or value.translate(None, _NOT_IN_A_FIELD) != value:
+            raise httpx.LocalProtocolError("A header holds a character that HTTP does not allow.")
+        lines.append(name + b": " + value)
+    return b"\r\n".join(lines) + b"\r\n\r\n"

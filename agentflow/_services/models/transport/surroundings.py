@@ -37,9 +37,6 @@ class Trust:
     def includes_system(self) -> bool:
         return not self.file and not self.folders
 
-    def pem(self) -> bytes:
-        return _pem(self)
-
     def ssl_context(self) -> ssl.SSLContext:
         return _ssl_context(self)
 
@@ -93,7 +90,6 @@ def _trust() -> Trust:
     return Trust(file, folders, tuple(os.stat(p).st_mtime_ns for p in (file, *folders) if p and os.path.exists(p)))
 
 
-@lru_cache(maxsize=4)
 def _pem(trust: Trust) -> bytes:
     if trust.includes_system:
         return b"\n".join(_certificates_in(certifi.where()))
@@ -118,7 +114,7 @@ def _certificates_in(path: str) -> list[bytes]:
 def _ssl_context(trust: Trust) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        context.load_verify_locations(cadata=trust.pem().decode("ascii", "ignore"))
+        context.load_verify_locations(cadata=_pem(trust).decode("ascii", "ignore"))
     except ssl.SSLError as error:
         raise ConfigError(f"A certificate in SSL_CERT_FILE or SSL_CERT_DIR is damaged: {error}") from error
     if trust.includes_system:
