@@ -50,6 +50,7 @@ def no_backoff(monkeypatch):
         (error(400, code="context_length_exceeded"), ContextOverflow, 1),
         (error(400, "Prompt is too long: 9 tokens"), ContextOverflow, 1),
         (error(500, "Context size has been exceeded."), ContextOverflow, 1),
+        (error(413), ContextOverflow, 1),
         (error(400, code="content_filter"), ModelRefusal, 1),
         (error(200, code=502), ModelUnavailable, 3),
         (error(200, code=402), ModelAccessDenied, 1),
@@ -127,13 +128,12 @@ async def test_a_finished_stream_that_stays_open_is_whole(monkeypatch):
         assert (await ask(vendor.config(stream=True))).message["content"] == "all"
 
 
-async def test_a_compressed_reply_through_the_pure_python_transport(monkeypatch):
+async def test_a_compressed_reply():
     def compressed(seen):
         return Raw(
             gzip.compress(json.dumps(vendor.raw(seen, "small").body).encode()), 200, {"Content-Encoding": "gzip"}
         )
 
-    monkeypatch.setattr("agentflow._services.models.transport.default._native_works", False)
     with Vendor("openai", compressed, "plain") as vendor:
         replies = [await ask(vendor.config(stream=stream)) for stream in (False, True)]
     assert [reply.message["content"] for reply in replies] == ["small", "plain"]

@@ -95,7 +95,10 @@ def from_payload(error: Any) -> Failure:
     code = str(fields.get("code") or fields.get("status_code"))
     names = f"{code} {fields.get('type')} {fields.get('status')}".lower()
     status = next((status for name, status in _STATUS_BY_NAME.items() if name in names), 500)
-    return _classified(int(code) if re.fullmatch(r"[45][0-9][0-9]", code) else status, error)
+    status = int(code) if re.fullmatch(r"[45][0-9][0-9]", code) else status
+    failure = _classified(status, error)
+    failure.possibly_billed = status not in (401, 402, 404, 429)
+    return failure
 
 
 def prose_of(body: bytes) -> str:
@@ -109,7 +112,7 @@ def _classified(status: int, payload: Any) -> Failure:
     kind: type[ModelError] = ModelError
     if _SPENT.search(details):
         kind = ModelAccessDenied
-    elif status != 429 and _OVERFLOW.search(details):
+    elif status == 413 or (status != 429 and _OVERFLOW.search(details)):
         kind = ContextOverflow
     elif status in (400, 403) and _REFUSED.search(details):
         kind = ModelRefusal

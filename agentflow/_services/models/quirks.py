@@ -153,8 +153,8 @@ _MODELS: list[tuple[tuple[str, ...], str, dict[str, Any]]] = [
     (_OPENAI_LIKE, r"^(o\d|gpt-\d).*-(pro|codex|deep-research)|^codex", {"api": "responses"}),
     (_OPENAI_LIKE, r"^gpt-(3\.?5|4$|4-)", {"schema": "prompt"}),
     (("openai", "openrouter"), r"(^|[/.])(claude|gemini)-", _BEHIND_A_GATEWAY),
-    (("anthropic",), r"claude-(\w+-)?([23]|4(-[01])?(-\d{8})?$)", {"schema": "prompt", "strict_tools": False}),
-    (("anthropic",), r"claude-(\w+-)?(4-[7-9](?!\d)|[5-9])|claude-(fable|mythos)", {"refused": SAMPLING}),
+    (("anthropic",), r"claude-([a-z]+-)?([23]|4(-[01])?(-\d{8})?$)", {"schema": "prompt", "strict_tools": False}),
+    (("anthropic",), r"claude-([a-z]+-)?(4-[7-9](?!\d)|[5-9])|claude-(fable|mythos)", {"refused": SAMPLING}),
     (
         ("anthropic",),
         r"(opus|sonnet)-(5-[5-9](?!\d)|[6-9])|(fable|mythos)-(5-[1-9](?!\d)|[6-9])",

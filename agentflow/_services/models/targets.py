@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -35,6 +36,11 @@ NOT_PARAMETERS = CLIENT_KEYS | {
     *("model", "model_client_cls", "stream", "stream_options", "extra_headers", "extra_query"),
     *("tools", "functions", "hide_tools", "messages"),
 }
+
+
+_CREDENTIAL = re.compile(
+    r"(?i)(api.?key|access_key|secret_key|secret|password|credentials|(auth|access|session)_token)$"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +110,8 @@ def own_limit(parameters: Mapping[str, Any]) -> int | None:
 
 
 def check_values(config: Mapping[str, Any]) -> None:
+    for name in filter(_CREDENTIAL.search, parameters_of(config)):
+        raise ConfigError(f"`{name}` is not read, and is not sent since it looks like a credential. Use `api_key`.")
     for name in ("n", "context_window"):
         _number(config, name, whole=True)
     for name in ("temperature", "top_p"):
