@@ -85,7 +85,7 @@ def test_a_reply_that_a_hook_changed_is_printed_as_sent(lab, capsys):
     bot = streaming(lab, "b", "draft")
     bot.register_hook("process_message_before_send", lambda message, **_: "final")
     lab.plain("a").initiate_chat(bot, message="hi", max_turns=1)
-    assert capsys.readouterr().out.endswith(f"draft\nb (to a):\n\nfinal\n\n{RULE}\n")
+    assert capsys.readouterr().out.endswith(f"draft\n\nb (to a):\n\nfinal\n\n{RULE}\n")
 
 
 async def test_a_retried_stream_starts_a_new_line(capsys):

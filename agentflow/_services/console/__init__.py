@@ -72,10 +72,11 @@ class Console:
         output = self._output()
         colour = output is screen and takes_colour(sys.stdout)
         head = transcript.heading(sender, recipient, colour=colour)
-        if self._was_streamed(message):
+        streamed = self._take_streamed_text()
+        if streamed and streamed == message.get("content"):
             text = "\n\n".join([f"\n{head} (streamed above)", *transcript.calls(message), transcript.RULE])
         else:
-            text = transcript.block(head, transcript.body(message))
+            text = transcript.block(f"\n{head}" if streamed else head, transcript.body(message))
         await output.print(transcript.labelled(chat_id, text, colour=colour) if self._parallel else text)
 
     async def token(self, chat_id: ChatId, text: str) -> None:
@@ -123,10 +124,11 @@ class Console:
             streamed.has_ended = True
             streamed.output.end_line(streamed)
 
-    def _was_streamed(self, message: Message) -> bool:
+    def _take_streamed_text(self) -> str:
+        """That of the latest call, if all of it was shown."""
         streamed = self._streamed
         if streamed is None or not (streamed.has_ended or streamed.line is line_of_work()):
-            return False
+            return ""
         self._end_streaming()
         self._streamed = None
-        return streamed.is_shown and message.get("content") == "".join(streamed.tokens)
+        return "".join(streamed.tokens) if streamed.is_shown else ""

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 import anyio
 
@@ -54,12 +54,11 @@ class Desk:
                 if was_first and self._queue:
                     self._queue[0].set_result(None)
 
-    async def read(self, read: Callable[[str], Any], prompt: str, show: Callable[[str], Awaitable[None]]) -> str:
+    async def read(self, read: Callable[[str], str], prompt: str, show: Callable[[str], Awaitable[None]]) -> str:
         """A blocking `read` cannot be stopped. If one outlives its question, the next question takes its line."""
-        line: str
         try:
             if is_async(read):
-                line = await read(prompt)
+                line = await call(read, prompt)
             elif self._reading is not None and self._reading[0] == read and not self._reading[1].done():
                 outcome = self._reading[1]
                 await show(prompt)
@@ -70,7 +69,7 @@ class Desk:
                 line = await call(self._read_and_share, read, prompt)
         except EOFError:
             raise unavailable("the input has ended") from None
-        return line
+        return cast(str, line)
 
     def _read_and_share(self, read: Callable[[str], Any], prompt: str) -> Any:
         outcome = _uncancellable()
