@@ -73,10 +73,10 @@ async def _restore_outputs(setup: Setup, run: StoredRun) -> None:
     for entry in entries:
         result = run.results.get(entry.chat_id)
         if entry.output_type is not None and result is not None and result.output is not None:
-            result.output = _typed(result, entry.output_type, entry.recipient.name)
+            result.output = typed_output(result, entry.output_type, entry.recipient.name)
 
 
-def _typed(result: ChatResult, output_type: OutputType, author: str) -> object:
+def typed_output(result: ChatResult, output_type: OutputType, author: str) -> object:
     """The model's own text comes first: the stored value has been through the type's validators and aliases."""
     answers = [m.get("content") for m in reversed(result.chat_history[1:]) if m.get("name") == author]
     for text in answers:
