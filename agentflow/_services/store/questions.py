@@ -45,7 +45,8 @@ def answer(tx: Transaction, run: Run, question_id: str, text: str) -> None:
     if state == "withdrawn" or run.state in runs.ENDED:
         raise AlreadyAnswered(f"Question {question_id!r} is no longer open, because its chat has ended.")
     _close(tx, run, question_id, chat, text)
-    tx.execute("UPDATE runs SET wake_at = 0 WHERE run = ? AND state = 'waiting'", run.number)
+    if run.state == "waiting" or run.engine != runs.LOCAL:
+        tx.execute("UPDATE runs SET wake_at = 0 WHERE run = ?", run.number)
 
 
 def _close(tx: Transaction, run: Run, question_id: str, chat: str, text: str | None) -> None:
