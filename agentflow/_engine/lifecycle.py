@@ -22,6 +22,7 @@ from .human import POLL_SECONDS
 from .memory import by_names, publish
 from .options import Options
 from .outcomes import described
+from .pacing import take_turn
 from .place import enclosing_run
 from .plan import Plan, Queue, check_models, make_plan
 from .queue_pass import QueuePass
@@ -158,6 +159,8 @@ class _Attempt:
 
     async def _schedule(self) -> None:
         log, scheduler = self._run.log, self.scheduler
+        if self._run.host is not None:
+            await take_turn()
         await scheduler.run()
         while log is not None and (questions := scheduler.open_questions):
             if await log.park(questions):

@@ -9,8 +9,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from anyio.lowlevel import checkpoint
-
 from .._services.console import Console
 from .._services.observers import observers
 from .._values.events import BaseEvent
@@ -18,11 +16,9 @@ from .._values.records import Record, RunLog
 from .feed import Feed
 from .memory import Home, Outside, Private, Source
 from .options import Options
+from .pacing import take_turn
 from .participant import Settings
 from .spending import Account
-
-TOKENS_PER_TURN = 32
-"""A burst of tokens gives way to the host app, and to its own readers, after so many."""
 
 
 @dataclass(slots=True)
@@ -66,7 +62,6 @@ class Run:
         self._numbering = threading.Lock()
         self._uncommitted: deque[BaseEvent] = deque()
         """Posted events, and the tokens that came after them and must not overtake them."""
-        self._tokens = 0
         self._charges = itertools.count(1)
         self._attempt = uuid.uuid4().hex[:12]
 
@@ -139,14 +134,14 @@ class Run:
     async def flush(self) -> None:
         if self.log is not None:
             await self.log.flush()
+        if self.host is not None:
+            await take_turn()  # one commit wakes many runs
 
     async def make_room(self) -> None:
         if self.feed is not None:
             await self.feed.make_room()
         if self.host is not None:
-            self._tokens += 1
-            if not self._tokens % TOKENS_PER_TURN:
-                await checkpoint()
+            await take_turn()
 
     def observe(self, event: BaseEvent) -> None:
         """Tell the console and the process's observers, which do not wait for a commit."""

@@ -11,6 +11,7 @@ import anyio
 
 from .._engine.lifecycle import Job, execute
 from .._engine.outcomes import described
+from .._engine.pacing import take_turn
 from .._engine.run import Host
 from .._engine.scheduler import Suspended
 from .._services.store import claim_run
@@ -48,6 +49,7 @@ class Attempt:
         """Returns when the run has ended, waits, or is another's. Raises `StoreError` if it needs another attempt."""
         try:
             with self._scope:
+                await take_turn()
                 await self._execute(job or await self._setup.flows.load(self._spec))
         except (Suspended, RunCancelled):
             pass

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from .._engine.options import OnChange, OnError, Options
+from .._engine.pacing import take_turn
 from .._services.lifetimes import loop_resources
 from .._services.store import Store, control, open_store
 from .._values.budget import Budget
@@ -115,6 +116,7 @@ class Runtime:
         }
         own = {name: value for name, value in own.items() if value is not None}
         options = replace(self._defaults, run_id=run_id, inputs=inputs, scope=scope, session=session, **own)
+        await take_turn()
         spec, job = await self._setup.flows.prepare(flow, options)
         self._require_open()
         run = RunHandle(self._setup, self._engine, run_id, scope)
