@@ -1,0 +1,218 @@
+"""One chat as an activity.
+
+The store, not Temporal, says who may run a chat and when it must stop. So a chat whose activity Temporal has given
+up on, after a restart or a full history, goes on, and the activity that replaces it only collects its outcome.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from contextlib import suppress
+
+import anyio
+from temporalio import activity
+
+from .._engine.outcomes import described
+from .._engine.queue_pass import QueuePass
+from .._engine.run import Host
+from .._engine.scheduler import BLOCKED, Suspended, outcome_of
+from .._engine.shared_run import SharedRun
+from .._runtime.engine import Setup
+from .._runtime.results import error_from
+from .._services.store import claim_chat, control, shared
+from .._values.errors import CONTROL_ERRORS, AgentflowError, RunBusy, RunCancelled, RunNotFound, StoreError
+from .._values.records import RunLog
+from .._values.results import ChatId
+from . import _payloads as payloads
+from ._payloads import Report, Turn
+from ._plans import Planned, Plans
+from ._steps import in_store, retried_in_silence, retry
+
+MOST_TRIES = 10
+"""A chat that brings down its workers, or that the store keeps cutting off, may repeat a paid call each time."""
+LEAST_SILENCE = 6.0
+"""Seconds without a word to the store before a chat is taken from its worker. One that lives writes every three."""
+POLL_SECONDS = 0.5
+
+logger = logging.getLogger("agentflow")
+
+
+class Chats:
+    """The chats at work in one worker."""
+
+    def __init__(self, setup: Setup, plans: Plans, heartbeat_timeout: float) -> None:
+        self.setup, self.plans, self.heartbeat_timeout = setup, plans, heartbeat_timeout
+        self._at_work: dict[shared.Key, set[_Chat]] = {}
+        self._is_leaving = False
+
+    @activity.defn(name=payloads.CHAT)
+    async def chat(self, turn: Turn) -> str:
+        if self._is_leaving:
+            raise retry("The worker is stopping.")
+        chat, key = _Chat(self, turn, activity.info().attempt), (turn.attempt.run_id, turn.attempt.scope)
+        self._at_work.setdefault(key, set()).add(chat)
+        task = asyncio.create_task(chat.run(), name="agentflow-chat")
+        try:
+            while not task.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([task], timeout=self.heartbeat_timeout / 5)
+                if not task.done():
+                    activity.heartbeat()
+        finally:
+            self._at_work[key].discard(chat)
+            if not self._at_work[key]:
+                del self._at_work[key]
+        with retried_in_silence(turn.attempt):
+            return task.result()
+
+    def stop(self, key: shared.Key, error: str, as_of: int) -> None:
+        for chat in self._at_work.get(key, ()):
+            if chat.since <= as_of:
+                chat.stop(error_from(error))
+
+    def leave(self) -> None:
+        """Stop every chat, and let other workers go on with them."""
+        self._is_leaving = True
+        for chats in self._at_work.values():
+            for chat in chats:
+                chat.leave()
+
+
+class _Chat:
+    def __init__(self, chats: Chats, turn: Turn, tries: int) -> None:
+        self.since = turn.attempt.since
+        self._chats, self._turn, self._tries = chats, turn, tries
+        self._where = (chats.setup.store, turn.attempt.run_id, turn.attempt.scope)
+        self._attempt = in_store(chats.setup.store, turn.attempt)
+        self._host = Host("", lambda _: None, chats.setup.question_timeout, shares_run=True)
+        self._scope = anyio.CancelScope()
+        self._run: SharedRun | None = None
+        self._may_have_ended = turn.is_repeat or tries > 1
+        self._interruption: Exception | None = None
+
+    def stop(self, error: Exception) -> None:
+        """After a control error, calls in flight may finish, since they are paid for already."""
+        if self._run is not None and isinstance(error, CONTROL_ERRORS):
+            self._run.halt(error)
+        else:
+            self._scope.cancel()
+
+    def leave(self) -> None:
+        self._host.leaving = not self._scope.cancel_called
+        self._scope.cancel()
+
+    async def run(self) -> Report:
+        with self._scope, suppress(RunCancelled, RunNotFound):
+            if (planned := await self._planned()) and (
+                log := await self._claim(planned.plan.graph.ids[self._turn.chat])
+            ):
+                try:
+                    return await self._while_claimed(planned, log)
+                finally:
+                    await log.release(None)
+        if self._host.leaving:
+            raise retry("The worker is stopping.")
+        if self._interruption is not None and not isinstance(self._interruption, RunCancelled):
+            raise retry("Another worker has taken the chat over.")
+        return "stopped"
+
+    async def _planned(self) -> Planned | None:
+        while True:
+            try:
+                planned = await self._chats.plans.of(self._turn.attempt)
+                if planned.difference == "chats" or (planned.difference and planned.job.options.on_change == "raise"):
+                    raise planned.changed()
+                return planned
+            except StoreError:
+                await anyio.sleep(POLL_SECONDS)
+            except Exception as error:
+                await self._stop_the_run(described(error))
+                return None
+
+    async def _claim(self, chat_id: ChatId) -> RunLog | None:
+        """Waits for a worker that still has the chat, and for a store that is down. None if the run is not going on."""
+        force = False
+        while True:
+            with suppress(StoreError):
+                try:
+                    return await claim_chat(*self._where, chat_id, force=force)
+                except RunBusy:
+                    self._may_have_ended = True
+                while True:
+                    if not await self._is_going_on():
+                        return None
+                    silence = await self._attempt.silence_of_holder(chat_id)
+                    force = silence is not None
+                    if silence is None or silence > max(LEAST_SILENCE, self._chats.heartbeat_timeout):
+                        break
+                    await anyio.sleep(POLL_SECONDS)
+                continue
+            force = False
+            await anyio.sleep(POLL_SECONDS)
+
+    async def _is_going_on(self) -> bool:
+        state = await control.state(*self._where)
+        return state.status == "running" and not (state.is_queued or state.is_cancelling or state.error)
+
+    async def _while_claimed(self, planned: Planned, log: RunLog) -> Report:
+        if not await self._is_going_on():
+            return "stopped"
+        chat_id = planned.plan.graph.ids[self._turn.chat]
+        if self._may_have_ended and (ended := await self._attempt.ending_of(chat_id)):
+            assert ended.status != "cancelled"
+            return await self._report(planned, "blocked" if ended.stop_reason == BLOCKED else ended.status, ended.error)
+        watching = asyncio.create_task(self._watch(log))
+        try:
+            outcome, error = await self._converse(planned, log)
+        except Suspended:
+            return "waiting"
+        except (StoreError, asyncio.CancelledError):
+            raise
+        except BaseException as stopper:
+            await log.flush()  # raises if this worker has lost the chat, and with it any say in the run
+            return await self._stop_the_run(described(stopper))
+        finally:
+            watching.cancel()
+        if error is not None:
+            await log.flush()
+            logger.warning("In run %r, chat %r failed with %s", self._turn.attempt.run_id, chat_id, error)
+        return await self._report(planned, outcome, error)
+
+    async def _converse(self, planned: Planned, log: RunLog) -> tuple[Report, str | None]:
+        chat = self._turn.chat
+        if self._tries > MOST_TRIES:
+            raise AgentflowError(
+                f"Chat {planned.plan.graph.ids[chat]!r} was cut off {MOST_TRIES} times. See the workers' logs, "
+                "then resume the run."
+            )
+        await planned.read_ancestors(self._attempt, chat)
+        self._host.flow = planned.stored.flow or ""
+        self._run = run = SharedRun(planned.job.options, self._host, planned.past, chat, await log.session())
+        run.attach(log)
+        try:
+            chats = QueuePass(run, planned.plan, is_async=True)
+            result = await chats.run_chat(chat, self._turn.skip, planned.past.results)
+        finally:
+            run.ended = True
+        run.raise_if_halted()
+        return outcome_of(result), None if result.error is None else described(result.error)
+
+    async def _watch(self, log: RunLog) -> None:
+        try:
+            await log.keep_alive()
+        except AgentflowError as error:
+            self._interruption = error
+            self._scope.cancel()
+
+    async def _report(self, planned: Planned, outcome: Report, error: str | None) -> Report:
+        if error is not None and planned.job.options.on_error == "raise":
+            return await self._stop_the_run(error)
+        return outcome
+
+    async def _stop_the_run(self, error: str) -> Report:
+        with anyio.CancelScope(shield=True):
+            if await self._attempt.stop(error):
+                logger.warning("Run %r stops with %s", self._turn.attempt.run_id, error)
+                self._chats.stop(self._where[1:], error, self.since)
+        return "stopped"

@@ -1,0 +1,130 @@
+"""The workflow's own dealings with the store: beginning an attempt, reading its answers, and ending it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from .._engine.options import MOST_CHATS_BY_DEFAULT
+from .._engine.outcomes import described
+from .._engine.shared_run import transcripts_in
+from .._services.store import Store, control, shared
+from .._values.errors import RunNotFound, StoreError
+from .._values.records import Histories
+from . import _payloads as payloads
+from ._payloads import AttemptId, Board, News
+from ._plans import Planned, Plans
+
+MOST_AT_ONCE = 1000
+"""Of one run's chats. Temporal refuses more than 2,000 pending activities in a workflow."""
+
+logger = logging.getLogger("agentflow")
+
+
+def in_store(store: Store, attempt: AttemptId) -> shared.Attempt:
+    return shared.Attempt(store, attempt.run_id, attempt.scope, attempt.since)
+
+
+def retry(reason: str) -> ApplicationError:
+    return ApplicationError(reason, category=ApplicationErrorCategory.BENIGN)
+
+
+@contextmanager
+def retried_in_silence(attempt: AttemptId) -> Iterator[None]:
+    """An error's text may quote a chat, so it goes to the worker's log and never to Temporal."""
+    try:
+        yield
+    except ApplicationError:
+        raise
+    except Exception as error:
+        trace = None if isinstance(error, StoreError) else error
+        logger.warning("A step of run %r will be tried again: %s", attempt.run_id, described(error), exc_info=trace)
+        raise retry("See the worker's log.") from None
+
+
+class Steps:
+    def __init__(self, store: Store, plans: Plans, mark: str) -> None:
+        self._store, self._plans, self._mark = store, plans, mark
+
+    @activity.defn(name=payloads.BEGIN)
+    async def begin(self, attempt: AttemptId) -> Board | None:
+        """None if the run has nothing to do."""
+        with retried_in_silence(attempt):
+            where = (self._store, attempt.run_id, attempt.scope)
+            try:
+                before = await control.state(*where)
+            except RunNotFound:
+                logger.warning("Run %r is not in this worker's store, %s.", attempt.run_id, self._store)
+                return None
+            if before.engine != self._mark or not await shared.is_due(*where) or not await control.mark_running(*where):
+                return None
+            cursor = await shared.cursor(*where)
+            attempt = replace(attempt, since=cursor.seq)
+            try:
+                return await self._board(attempt, before, cursor)
+            except StoreError:
+                raise
+            except Exception as error:
+                logger.error("Run %r cannot go on: %s", attempt.run_id, described(error))
+                await in_store(self._store, attempt).stop(described(error))
+                await in_store(self._store, attempt).finish(is_complete=False)
+                return None
+
+    async def _board(self, attempt: AttemptId, before: control.State, cursor: shared.Cursor) -> Board:
+        planned = await self._plans.of(attempt)
+        options = planned.job.options
+        graph = payloads.pack_graph(planned.own)
+        if planned.difference is not None:
+            await self._adopt_version(attempt, planned, is_new=not before.last_seq)
+        done: list[int] = []
+        # A resumed or changed run replays its finished chats, to find what differs from their record.
+        if not (before.is_queued or planned.difference or options.on_change == "rerun"):
+            outcomes = await control.outcomes(self._store, attempt.run_id, attempt.scope)
+            ids = planned.plan.graph.ids
+            done = [chat for chat, chat_id in enumerate(ids) if outcomes.get(chat_id, ("",))[0] == "done"]
+        limit = min(options.max_concurrency or MOST_CHATS_BY_DEFAULT, MOST_AT_ONCE)
+        return Board(attempt, graph, limit, cursor, payloads.pack_states({}), payloads.pack(done))
+
+    async def _adopt_version(self, attempt: AttemptId, planned: Planned, *, is_new: bool) -> None:
+        lacks_chats = not {chat.chat_id for chat in planned.stored.chats}.issubset(planned.plan.graph.ids)
+        if planned.job.options.on_change == "raise" and (is_new or lacks_chats):
+            raise planned.changed()
+        await in_store(self._store, attempt).replan(planned.own)
+        self._plans.forget(attempt)
+
+    @activity.defn(name=payloads.NEWS)
+    async def news(self, attempt: AttemptId, cursor: tuple[int, float], park: bool) -> News | None:
+        with retried_in_silence(attempt):
+            found = await in_store(self._store, attempt).news(shared.Cursor(*cursor), park=park)
+            if found is None:
+                return None
+            answered = set(found[0])
+            chats = (await control.spec(self._store, attempt.run_id, attempt.scope)).chats if answered else ()
+            return News([position for position, chat in enumerate(chats) if chat.chat_id in answered], found[1])
+
+    @activity.defn(name=payloads.FINISH)
+    async def finish(self, attempt: AttemptId, is_complete: bool) -> None:
+        with retried_in_silence(attempt):
+            try:
+                session = await self._session(attempt) if is_complete else None
+            except RunNotFound:
+                session = None
+            await in_store(self._store, attempt).finish(is_complete=is_complete, session=session)
+            self._plans.forget(attempt)
+
+    async def _session(self, attempt: AttemptId) -> Histories | None:
+        spec = await control.spec(self._store, attempt.run_id, attempt.scope)
+        if spec.session is None:
+            return None
+        ids = [spec.chats[chat].chat_id for chat in payloads.unpack_graph(payloads.pack_graph(spec)).order]
+        records = await in_store(self._store, attempt).records(ids)
+        merged: Histories = {}
+        for chat_id in ids:
+            if (record := records.get(chat_id)) and record.result.status == "done":
+                merged |= transcripts_in(record.histories or {})
+        return merged

@@ -1,0 +1,62 @@
+"""A real Temporal server on loopback, and workers as processes."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.support.programs import free_port, need
+
+ROOT = Path(__file__).parents[2]
+HISTORY_EVENTS = 300
+"""The server suggests a new history past these, so that small graphs need several."""
+
+
+class Server:
+    def __init__(self, folder):
+        self._program, self._folder = need("temporal"), folder
+        self.port = free_port()
+        self.address = f"127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self, database="temporal.db"):
+        settings = {
+            "frontend.enableServerVersionCheck": "false",
+            "limit.historyCount.suggestContinueAsNew": HISTORY_EVENTS,
+        }
+        command = [self._program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(self.port)]
+        command += ["--db-filename", self._folder / database, "--namespace", "other"]
+        command += ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=OFF"]
+        command += [f"--dynamic-config-value={name}={value}" for name, value in settings.items()]
+        with open(self._folder / "temporal.log", "a") as log:
+            environment = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+        deadline = time.monotonic() + 60
+        while not self._is_listening():
+            assert self._process.poll() is None, (self._folder / "temporal.log").read_text()
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        ready = [self._program, "operator", "namespace", "describe", "-n", "other", "--address", self.address]
+        while subprocess.run(ready, capture_output=True, env=environment).returncode:
+            assert time.monotonic() < deadline
+
+    def _is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+
+def agentflow_command(*arguments, environment=None, **options):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (environment or {})
+    return subprocess.Popen([sys.executable, "-m", "agentflow", *arguments], env=environment, text=True, **options)

@@ -1,0 +1,3 @@
+"""The local engine's behaviour suite, on Temporal and PostgreSQL."""
+
+from tests.runtime.test_behaviour import *  # noqa: F403
