@@ -23,6 +23,8 @@ RunChat = Callable[[int, Skip, Mapping[int, ChatResult]], Awaitable[ChatResult]]
 """Runs or skips the chat at a position, given the results so far. A failure comes back as a result."""
 
 BLOCKED = "prerequisite_failed"
+STARTS_PER_ROUND = 8
+"""Of the event loop. The first calls are then in flight while later chats start, and the host app gets its turns."""
 
 
 class Suspended(BaseException):
@@ -45,6 +47,7 @@ class Scheduler:
         self.someone_waits = asyncio.Event()
         self._progress = Progress(graph)
         self._run_chat, self._free, self._on_error = run_chat, limit, on_error
+        self._starting = 0
         self._group: TaskGroup | None = None
         self._error: BaseException | None = None
         self._context = copy_context()
@@ -76,12 +79,17 @@ class Scheduler:
         self._start_ready()
 
     def _start_ready(self) -> None:
-        while self._group and self._free and self._error is None and (chat := self._progress.take()) is not None:
+        while self._group and self._free and self._error is None and self._starting < STARTS_PER_ROUND:
+            if (chat := self._progress.take()) is None:
+                return
             self._free -= 1
+            self._starting += 1
             # A chat starts from the caller's context, not from that of the chat that ended.
             self._context.run(self._group.start_soon, self._run_one, chat)
 
     async def _run_one(self, chat: int) -> None:
+        self._starting -= 1
+        self._start_ready()
         try:
             result = await self._run_chat(chat, self._progress.reason_to_skip(chat), self.results)
         except Suspended as suspended:
