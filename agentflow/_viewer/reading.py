@@ -58,10 +58,11 @@ async def transcript(store: Store, run_id: str, scope: str | None, chat: str, af
             *(run.number, after, last_seq, chat, ENTRIES_A_PAGE),
         )
         more = len(rows) == ENTRIES_A_PAGE
-        return {
-            "entries": [shapes.entry(kind, loads(data)) for _, kind, data in rows],
-            "after": rows[-1][0] if more else last_seq,
-            "more": more,
-        }
+        entries = [shapes.entry(kind, loads(data)) for _, kind, data in rows]
+        # Only the latest result is kept, so only an ending that nothing follows can have it.
+        if entries and not more and entries[-1].get("status") == "done":
+            result = tx.value("SELECT data FROM results WHERE run = ? AND chat = ?", run.number, chat)
+            entries[-1] |= shapes.outcome(loads(result or "{}"))
+        return {"entries": entries, "after": rows[-1][0] if more else last_seq, "more": more}
 
     return await store._read(read)

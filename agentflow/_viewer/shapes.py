@@ -55,6 +55,10 @@ def entry(kind: str, event: Shape) -> Shape:
     return shape
 
 
+def outcome(result: Shape) -> Shape:
+    return {name: _text(result.get(name)) for name in ("summary", "output")}
+
+
 def open_question(found: OpenQuestion) -> Shape:
     asked = found.question
     return question(dict(asked)) | {

@@ -35,7 +35,7 @@ async def browsing(**options):
     faults = []
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=need("chromium"))
-        page = await browser.new_page(viewport={"width": 1440, "height": 860}, **options)
+        page = await browser.new_page(viewport={"width": 1440, "height": 800}, **options)
         page.on("pageerror", faults.append)
         page.on("console", lambda said: "Failed to load resource" in said.text or faults.append(said.text))
         yield page

@@ -162,7 +162,7 @@ async def test_the_inbox_answers_and_rejects_and_keeps_what_is_typed(lab):
         await expect(page.locator(".question dd")).to_have_text(["12345678901234567891", "bob\\u{202e}"])
         await expect(page.locator("#inbox-count")).to_have_text("2")
         await page.keyboard.type("shorter")
-        await page.keyboard.press("Control+Enter")
+        await page.keyboard.press("Enter")
         assert (await asking.result())[0].human_input == ["make it shorter"]
         await page.get_by_label("Reason, if you reject it").fill("yes")
         await page.get_by_role("button", name="Reject").click()
@@ -233,6 +233,13 @@ async def test_the_keyboard_reaches_the_graph_and_the_tabs(lab):
         for key in ("Tab", "ArrowRight"):
             await page.keyboard.press(key)
         await expect(page.get_by_text("No model has been called.")).to_be_visible()
+
+
+async def test_a_summary_and_an_output_are_shown(lab):
+    chat = entry(lab.plain("user"), lab.bot("bot", '{"score": 7}'), summary_method=lambda *_: "in short")
+    await agentflow.a_initiate_chats([chat | {"output_type": dict[str, int]}], store="runs.db")
+    async with viewing() as page:
+        await expect(page.locator(".handed-on :is(p, pre)")).to_have_text(["in short", '{"score": 7}'])
 
 
 async def test_runs_are_paged_and_filtered(lab):

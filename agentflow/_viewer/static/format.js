@@ -9,7 +9,9 @@ export const moment = (time) => new Date(time * 1000).toLocaleString([], { dateS
 
 export function dollars(usd) {
   if (usd === 0) return "$0";
-  return usd < 0.0001 ? "<$0.0001" : `$${usd.toFixed(usd < 0.1 ? 4 : 2)}`;
+  const digits = usd < 0.1 ? 4 : 2;
+  const amount = usd.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+  return usd < 0.0001 ? "<$0.0001" : `$${amount}`;
 }
 
 export function duration(seconds) {

@@ -34,7 +34,10 @@ export class Graph {
     const { critical } = model;
     const onPath = new Set(critical);
     for (const chat of model.chats) this.#update(model, chat, chat === chosen, onPath.has(chat));
-    this.#trace("critical", critical.slice(1).map((chat, place) => [critical[place].index, chat.index]));
+    this.#trace(
+      "critical",
+      critical.slice(1).map((chat, place) => [critical[place].index, chat.index]),
+    );
     if (chosen && chosen !== this.#chosen) {
       const touching = linksOf(model.chats).filter((link) => link.includes(chosen.index));
       this.#trace("chosen", touching.length > MOST_LINES ? [] : touching);

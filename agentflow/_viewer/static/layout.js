@@ -2,6 +2,8 @@
 
 const CARD = { width: 148, height: 52, across: 36, down: 12, lane: 6 };
 const SQUARE = { width: 14, height: 14, across: 44, down: 4, rows: 12 };
+const SMALL_SQUARE = { width: 9, height: 9, across: 36, down: 2, rows: 20 };
+const MOST_SQUARES_A_COLUMN = 360;
 const MOST_CARDS = 60;
 const MOST_CARDS_A_COLUMN = 12;
 
@@ -16,11 +18,18 @@ export function layOut(chats) {
 
   function between(from, to) {
     const stops = [];
-    for (let depth = depths[from] + 1; depth < depths[to] && !isDense; depth++) stops.push(lanes.get(`${from} ${depth}`));
+    for (let depth = depths[from] + 1; depth < depths[to] && !isDense; depth++)
+      stops.push(lanes.get(`${from} ${depth}`));
     return curveThrough([boxes[from], ...stops, boxes[to]]);
   }
 
-  return { boxes, between, isDense, width: reach((box) => box.x + box.width), height: reach((box) => box.y + box.height) };
+  return {
+    boxes,
+    between,
+    isDense,
+    width: reach((box) => box.x + box.width),
+    height: reach((box) => box.y + box.height),
+  };
 }
 
 /** Without recursion, since a chain may be thousands of chats long. */
@@ -53,7 +62,8 @@ function asCards(chats, columns, depths) {
     const stack = column.map((index) => (boxes[index] = box(CARD.height, chats[index].needs)));
     const later = chats.filter((chat) => depths[chat.index] > depth);
     for (const need of new Set(later.flatMap((chat) => chat.needs))) {
-      if (depths[need] < depth) stack.push(lanes.set(`${need} ${depth}`, box(CARD.lane, [need])).get(`${need} ${depth}`));
+      if (depths[need] < depth)
+        stack.push(lanes.set(`${need} ${depth}`, box(CARD.lane, [need])).get(`${need} ${depth}`));
     }
     stack.sort((one, other) => one.pull - other.pull);
     let y = -stack.reduce((sum, { height }) => sum + height + CARD.down, -CARD.down) / 2;
@@ -70,10 +80,12 @@ function asCards(chats, columns, depths) {
 
 /** A tall column becomes a block. */
 function asSquares(columns) {
-  const { width, height, down } = SQUARE;
+  const fullest = Math.max(...columns.map((column) => column.length));
+  const square = fullest > MOST_SQUARES_A_COLUMN ? SMALL_SQUARE : SQUARE;
+  const { width, height, down } = square;
   const boxes = [];
-  const tallest = Math.min(SQUARE.rows, Math.max(...columns.map((column) => column.length)));
-  const across = columns.length > 12 ? width : SQUARE.across;
+  const tallest = Math.min(square.rows, fullest);
+  const across = columns.length > 12 ? width : square.across;
   let left = 0;
   for (const column of columns) {
     const rows = Math.min(column.length, tallest);

@@ -17,5 +17,8 @@ export const output = (text) => clipped(text, (shown) => h("pre", shown));
 /** Fenced code is set apart. No other markup is read: links and images would leave the page. */
 function prose(text) {
   const pieces = text.split(/^```[\w+#.-]*[ \t]*$/m).map((piece) => piece.replace(/^\n|\n$/g, ""));
-  return h("div.prose", pieces.map((piece, index) => piece && h(index % 2 ? "pre" : "p.text", piece)));
+  return h(
+    "div.prose",
+    pieces.map((piece, index) => piece && h(index % 2 ? "pre" : "p.text", piece)),
+  );
 }

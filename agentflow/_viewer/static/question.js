@@ -48,7 +48,9 @@ export function answerForm(address, question, readOnly) {
   }
 
   text.addEventListener("keydown", (event) => {
-    if (!isApproval && event.key === "Enter" && (event.ctrlKey || event.metaKey)) send(text.value);
+    if (isApproval || event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    send(text.value);
   });
   return form;
 }

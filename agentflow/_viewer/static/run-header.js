@@ -11,7 +11,9 @@ export class RunHeader {
   #name = h("h1.clip");
   #status = pill();
   #about = h("p.muted.clip");
-  #figures = Object.fromEntries(["Chats done", "Elapsed", "Cost", "Tokens", "Model calls"].map((name) => [name, h("dd")]));
+  #figures = Object.fromEntries(
+    ["Chats done", "Elapsed", "Cost", "Tokens", "Model calls"].map((name) => [name, h("dd")]),
+  );
   #shares = SHARES.map((status) => h("span", { "data-status": status }));
   #problem = h("span");
   #banner = h("p.banner", { tabindex: 0 }, icon("alert"), this.#problem);
@@ -21,7 +23,10 @@ export class RunHeader {
     this.#about,
     h(
       "div.card",
-      h("dl.figures", Object.entries(this.#figures).map(([name, value]) => h("div", h("dt", name), value))),
+      h(
+        "dl.figures",
+        Object.entries(this.#figures).map(([name, value]) => h("div", h("dt", name), value)),
+      ),
       h("div.shares", { "aria-hidden": true }, this.#shares),
     ),
     this.#banner,
@@ -34,7 +39,13 @@ export class RunHeader {
     setText(this.#name, run_id);
     setAttribute(this.#name, "title", run_id);
     setPill(this.#status, status);
-    setText(this.#about, labels.filter(([, value]) => value).map((pair) => pair.join(" ")).join("  ·  "));
+    setText(
+      this.#about,
+      labels
+        .filter(([, value]) => value)
+        .map((pair) => pair.join(" "))
+        .join("  ·  "),
+    );
     setText(this.#figures["Chats done"], `${count(having("done"))} / ${count(model.chats.length)}`);
     setText(this.#figures.Elapsed, duration(model.end - model.start));
     setText(this.#figures.Cost, dollars(usd));

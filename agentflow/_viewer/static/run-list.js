@@ -24,7 +24,12 @@ export class RunList {
   #newer = h("button.button", { type: "button", onclick: () => this.#turnTo(this.#cursors.slice(0, -1)) }, "Newer");
   #older = h("button.button", { type: "button", onclick: () => this.#turnOlder() }, "Older");
   #pager = h("footer.pager", { hidden: true }, this.#newer, this.#older);
-  #show = keyedList(this.#list, (run) => runKey(addressOf(run)), createRow, (row, run) => this.#updateRow(row, run));
+  #show = keyedList(
+    this.#list,
+    (run) => runKey(addressOf(run)),
+    createRow,
+    (row, run) => this.#updateRow(row, run),
+  );
   element = h("section.run-list", h("header", h("h2", "Runs"), this.#filter), this.#none, this.#list, this.#pager);
 
   constructor(onNewest) {

@@ -42,7 +42,9 @@ export class RunModel {
 
   #adopt(plan) {
     this.plan = plan;
-    this.chats = plan.chats.map((planned, index) => Object.assign(this.byKey.get(planned.key) ?? newChat(), planned, { index }));
+    this.chats = plan.chats.map((planned, index) =>
+      Object.assign(this.byKey.get(planned.key) ?? newChat(), planned, { index }),
+    );
     this.byKey = new Map(this.chats.map((chat) => [chat.key, chat]));
   }
 
@@ -115,7 +117,7 @@ function criticalPath(chats, endOf) {
   const latest = (among) => among.reduce((best, chat) => (best && endOf(best) >= endOf(chat) ? best : chat), null);
   const hasStarted = (chat) => chat.start !== null;
   const path = [];
-  for (let chat = latest(chats.filter(hasStarted)); chat; ) {
+  for (let chat = latest(chats.filter(hasStarted)); chat;) {
     path.push(chat);
     chat = latest(chat.needs.map((index) => chats[index]).filter(hasStarted));
   }

@@ -70,7 +70,14 @@ export class RunView {
     const panels = { Timeline: new Timeline(choose), Cost: new Costs(this.#address), Inputs: new Inputs() };
     const views = [new RunHeader(), new Graph(choose), new Tabs(panels)];
     const side = h("aside.side", { "aria-label": "Transcript" });
-    fill(this.element, h("div.overview", views.map((view) => view.element)), side);
+    fill(
+      this.element,
+      h(
+        "div.overview",
+        views.map((view) => view.element),
+      ),
+      side,
+    );
     return { views, side };
   }
 

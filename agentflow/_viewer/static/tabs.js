@@ -20,7 +20,15 @@ export class Tabs {
     const bodies = Object.entries(panels).map(([name, { element }]) =>
       h("div.panel", { role: "tabpanel", "aria-label": name }, element),
     );
-    this.element = h("section.card.details", h("header", list, this.#panels.map(({ tools }) => tools)), bodies);
+    this.element = h(
+      "section.card.details",
+      h(
+        "header",
+        list,
+        this.#panels.map(({ tools }) => tools),
+      ),
+      bodies,
+    );
   }
 
   draw(...latest) {
@@ -69,12 +77,20 @@ export class Costs {
 }
 
 function costTable(lines) {
-  const row = (tag, cells) => h("tr", cells.map((cell) => h(tag, cell)));
+  const row = (tag, cells) =>
+    h(
+      "tr",
+      cells.map((cell) => h(tag, cell)),
+    );
   const figures = (line) => [line.calls, line.prompt_tokens, line.completion_tokens].map(count);
   const rows = lines
     .sort((one, other) => other.usd - one.usd)
     .map((line) => row("td", [line.agent, [line.model, unpaid(line)], ...figures(line), dollars(line.usd)]));
-  return h("table", h("thead", row("th", ["Agent", "Model", "Calls", "Tokens in", "Tokens out", "Cost"])), h("tbody", rows));
+  return h(
+    "table",
+    h("thead", row("th", ["Agent", "Model", "Calls", "Tokens in", "Tokens out", "Cost"])),
+    h("tbody", rows),
+  );
 }
 
 function unpaid(line) {

@@ -17,16 +17,31 @@ export class Timeline {
   #scale = null;
   #critical = new Set();
   #listed = [];
-  #search = h("input", { type: "search", placeholder: "Find a chat", "aria-label": "Find a chat by name, agent or status" });
+  #search = h("input", {
+    type: "search",
+    placeholder: "Find a chat",
+    "aria-label": "Find a chat by name, agent or status",
+  });
   #onlyCritical = h("input", { type: "checkbox" });
   #axis = h("div.axis", { "aria-hidden": true });
   #none = h("p.none", { hidden: true }, "No chat matches.");
   #rows = h("div.rows");
   #frame = h("div.scrolls", { role: "listbox", "aria-label": "Chats", tabindex: 0 }, this.#rows);
-  #show = keyedList(this.#rows, ([chat]) => chat, ([chat]) => this.#createRow(chat), (row, item) => this.#update(row, ...item));
+  #show = keyedList(
+    this.#rows,
+    ([chat]) => chat,
+    ([chat]) => this.#createRow(chat),
+    (row, item) => this.#update(row, ...item),
+  );
   #keys = Object.entries(STEP_NAMES).map(([kind, name]) => h("span.key", { "data-kind": kind }, name));
   tools = h("div.tools", h("label", this.#onlyCritical, "Critical path only"), this.#search);
-  element = h("div.timeline", this.#axis, this.#none, this.#frame, h("footer", this.#keys, h("span.key.critical-key", "Critical path")));
+  element = h(
+    "div.timeline",
+    this.#axis,
+    this.#none,
+    this.#frame,
+    h("footer", this.#keys, h("span.key.critical-key", "Critical path")),
+  );
 
   constructor(choose) {
     this.#choose = choose;
@@ -39,7 +54,8 @@ export class Timeline {
   draw(model, chosen) {
     const hasMoved = chosen !== this.#chosen;
     const sought = this.#search.value.trim().toLowerCase();
-    const matches = (chat) => [chat.name, chat.sender, chat.recipient, chat.status].join("\n").toLowerCase().includes(sought);
+    const matches = (chat) =>
+      [chat.name, chat.sender, chat.recipient, chat.status].join("\n").toLowerCase().includes(sought);
     this.#model = model;
     this.#chosen = chosen;
     this.#scale = timeScale(model);
@@ -95,7 +111,9 @@ export class Timeline {
 
   /** Steps too close together to tell apart are drawn once. */
   #steps(chat, end) {
-    const apart = new Map(chat.steps.map((step) => [`${step.kind} ${Math.round(this.#scale.at(step.start) * 300)}`, step]));
+    const apart = new Map(
+      chat.steps.map((step) => [`${step.kind} ${Math.round(this.#scale.at(step.start) * 300)}`, step]),
+    );
     return [...apart.values()].map((step) =>
       this.#placed(h("span.step", { "data-kind": step.kind }), { start: step.start, end: step.end ?? end }),
     );

@@ -15,6 +15,7 @@ export class Transcript {
   #depth = 0;
   #hasStarted = false;
   #lastCall = null;
+  #lastText = "";
   #tools = new Map();
   #questions = new Map();
 
@@ -39,7 +40,9 @@ export class Transcript {
     for (const [id, asked] of this.#questions) {
       if (openQuestions.has(id) === Boolean(asked.form)) continue;
       asked.form?.remove();
-      asked.form = asked.form ? null : asked.card.appendChild(answerForm(this.#address, asked.question, this.#readOnly));
+      asked.form = asked.form
+        ? null
+        : asked.card.appendChild(answerForm(this.#address, asked.question, this.#readOnly));
       asked.card.classList.toggle("closed", !asked.form);
     }
     if (isOver) for (const tool of this.#tools.values()) setOutcome(tool, "interrupted", "was cut off");
@@ -65,8 +68,7 @@ export class Transcript {
       case "chat_started":
         return this.#started();
       case "chat_ended":
-        this.#depth = 0;
-        return [entry.error && h("div.banner", icon("alert"), clipped(entry.error, (text) => h("span", text))), ending(entry)];
+        return this.#ended(entry);
     }
   }
 
@@ -76,9 +78,31 @@ export class Transcript {
     return isAgain && h("p.divider", "resumed");
   }
 
+  #ended({ status, stop_reason, error, summary, output: value }) {
+    this.#depth = 0;
+    const outcome = (title, body) => h("section.call.handed-on", h("h3", title), body);
+    return [
+      error &&
+        h(
+          "div.banner",
+          icon("alert"),
+          clipped(error, (text) => h("span", text)),
+        ),
+      summary &&
+        summary !== this.#lastText &&
+        outcome(
+          "Summary",
+          clipped(summary, (text) => h("p.text", text)),
+        ),
+      value && outcome("Output", output(value)),
+      h("p.divider", status, stop_reason && stop_reason !== "error" && ` · ${words(stop_reason)}`),
+    ];
+  }
+
   #message({ sender, recipient, message, depth, time }) {
     const opensNested = depth > this.#depth;
     this.#depth = depth;
+    this.#lastText = message.text;
     // The call that wrote a message is shown with it.
     const call = this.#lastCall;
     const isOwn = call?.entry.agent === sender && call.note.parentNode === this.element.lastChild;
@@ -134,9 +158,4 @@ function callFacts({ model, prompt_tokens, completion_tokens, usd, cached, secon
   const tokens = `${count(prompt_tokens)} in, ${count(completion_tokens)} out`;
   const facts = [model, tokens, cached ? "from the cache" : dollars(usd), duration(seconds)];
   return [...facts, ...(finish_reason === "length" ? ["cut off at its limit"] : [])].join(" · ");
-}
-
-function ending({ status, stop_reason }) {
-  const reason = stop_reason && stop_reason !== "error" && ` · ${words(stop_reason)}`;
-  return h("p.divider", status, reason);
 }
