@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from .._values.calls import NATIVE, ModelRequest
@@ -18,6 +21,26 @@ from .place import current
 from .replies import NO_REPLY, Reply, messages_or_transcript
 
 OUTPUT_ATTEMPTS = 3
+
+_lent_tools: ContextVar[tuple[object, Sequence[Message]]] = ContextVar("agentflow_lent_tools", default=(None, ()))
+
+
+@contextmanager
+def lending_tools(agent: Participant, schemas: list[Message]) -> Iterator[None]:
+    """Offer these tools to the agent's model in the chats that this block starts, and in no others."""
+    token = _lent_tools.set((agent, schemas))
+    try:
+        yield
+    finally:
+        _lent_tools.reset(token)
+
+
+def _lent_to(agent: Participant) -> dict[str, Any]:
+    borrower, lent = _lent_tools.get()
+    if borrower is not agent or not lent:
+        return {}
+    own = (agent._settings.llm_config or {}).get("tools") or ()
+    return {"tools": list({tool["function"]["name"]: tool for tool in (*own, *lent)}.values())}
 
 
 async def generate_oai_reply(
@@ -59,11 +82,13 @@ async def _generate_oai_reply_from_client(
 ) -> Any:
     """The reply's text, or the whole message if it calls tools."""
     context = messages[-1].get("context") if messages else None
-    unrolled = _one_message_per_result(messages)
+    unrolled, options = _one_message_per_result(messages), _lent_to(agent)
     if (create := own_method(client, "create")) is not None:
-        response = await call_user(create, context=context, messages=unrolled, cache=cache, agent=agent)
+        response = await call_user(create, context=context, messages=unrolled, cache=cache, agent=agent, **options)
         return _with_valid_names(client.extract_text_or_completion_object(response)[0])
-    request = ModelRequest(_with_reasoning(agent, unrolled), {} if context is None else {"context": context}, schema)
+    request = ModelRequest(
+        _with_reasoning(agent, unrolled), options if context is None else options | {"context": context}, schema
+    )
     answer = await call_model(client, agent.name, request, cache)
     message = answer.message
     calls_tools = message.get("tool_calls") or message.get("function_call")

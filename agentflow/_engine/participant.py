@@ -73,7 +73,7 @@ def copied_config(config: Any) -> Any:
 class Participant(Protocol):
     silent: bool | None
     _home: Home
-    _code: CodeRunner | None
+    _code_runner: CodeRunner | None
     _default_auto_reply: Any
     _is_termination_msg: Callable[[Message], Any]
     DEFAULT_SUMMARY_PROMPT: str

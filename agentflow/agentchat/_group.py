@@ -22,7 +22,7 @@ class _GroupState:
     """Made before `__init__`, which a subclass may replace. It is a base so that `GroupChat` shows its signature."""
 
     _home: Home
-    _client: OpenAIWrapper | None = None
+    _selection_models: OpenAIWrapper | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         group = super().__new__(cls)
@@ -179,9 +179,9 @@ class GroupChat(_GroupState):
         return self.agents if agents is None else agents
 
     def _selection_client(self) -> OpenAIWrapper | None:
-        if self._client is None and self.select_speaker_auto_llm_config:
-            self._client = self._with_model_clients(OpenAIWrapper(**self.select_speaker_auto_llm_config))
-        return self._client
+        if self._selection_models is None and self.select_speaker_auto_llm_config:
+            self._selection_models = self._with_model_clients(OpenAIWrapper(**self.select_speaker_auto_llm_config))
+        return self._selection_models
 
     def _with_model_clients(self, client: OpenAIWrapper) -> OpenAIWrapper:
         given = self.select_speaker_auto_model_client_cls or []

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from uuid import uuid4
 
+from .._engine.model_replies import lending_tools
 from .._values.errors import ConfigError
 from .._values.messages import Message, text_of
 from .._values.results import ChatResult
 from .._values.usage import Cost
+from ._tooling import schema_of
 from .conversable_agent import ConversableAgent
 
 
@@ -21,21 +23,14 @@ class _Response:
         self._result: ChatResult | None = None
         executor_kwargs, tools = kwargs.pop("executor_kwargs", None) or {}, kwargs.pop("tools", None) or ()
         asks, msg_to = kwargs.pop("user_input", False), kwargs.pop("msg_to", "agent")
-        self._tools: list[Callable[..., Any]] = [tools] if callable(tools) else list(tools)
+        lent = [tools] if callable(tools) else list(tools)
+        self._schemas = [schema_of(tool, None, None, fallback="") for tool in lent]
         self._agent, self._args, self._kwargs = agent, args, kwargs
         if recipient is None:
-            user = _stand_in_user(asks, executor_kwargs, [*agent._own_functions, *self._tools])
+            user = _stand_in_user(asks, executor_kwargs, [*agent._own_functions, *lent])
             self._sender, self._recipient = (user, agent) if msg_to == "agent" else (agent, user)
         else:
-            self._sender, self._recipient, self._tools = agent, recipient, []
-
-    def _offer_tools(self) -> None:
-        for tool in self._tools:
-            self._agent.register_for_llm(description=tool.__doc__ or tool.__name__)(tool)
-
-    def _withdraw_tools(self) -> None:
-        for tool in self._tools:
-            self._agent.update_tool_signature(getattr(tool, "_name", tool.__name__), is_remove=True)
+            self._sender, self._recipient, self._schemas = agent, recipient, []
 
     @property
     def events(self) -> Any:
@@ -48,11 +43,8 @@ class RunResponse(_Response):
 
     def _finished(self) -> ChatResult:
         if self._result is None:
-            self._offer_tools()
-            try:
+            with lending_tools(self._agent, self._schemas):
                 self._result = self._sender.initiate_chat(self._recipient, *self._args, **self._kwargs)
-            finally:
-                self._withdraw_tools()
         return self._result
 
     @property
@@ -78,11 +70,8 @@ class AsyncRunResponse(_Response):
 
     async def _finished(self) -> ChatResult:
         if self._result is None:
-            self._offer_tools()
-            try:
+            with lending_tools(self._agent, self._schemas):
                 self._result = await self._sender.a_initiate_chat(self._recipient, *self._args, **self._kwargs)
-            finally:
-                self._withdraw_tools()
         return self._result
 
     @property
@@ -110,7 +99,7 @@ def _stand_in_user(asks: bool, options: dict[str, Any], tools: Iterable[Callable
     }
     user = ConversableAgent("user", **defaults | options)
     for tool in tools:
-        user.register_for_execution()(tool)
+        user.register_for_execution(silent_override=True)(tool)
     return user
 
 

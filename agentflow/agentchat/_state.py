@@ -41,8 +41,8 @@ class AgentState:
     silent: bool | None
     _name: str
     _home: Home
-    _shared: Settings
-    _code: CodeRunner | None
+    _shared_settings: Settings
+    _code_runner: CodeRunner | None
     _default_auto_reply: Any
     _is_termination_msg: Callable[[Message], Any]
     _own_cache: Any = None
@@ -59,15 +59,19 @@ class AgentState:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Here, since a subclass may set attributes before it calls `__init__`.
         agent = super().__new__(cls)
-        agent._home, agent._shared = Home(), Settings()
+        agent._home, agent._shared_settings = Home(), Settings()
         if (run := enclosing_run()) is not None and run.has_private_settings:
-            run.adopt(agent._home, agent._shared)
+            run.adopt(agent._home, agent._shared_settings)
         return agent
 
     @property
     def _settings(self) -> Settings:
         run = enclosing_run()
-        return run.settings_of(self._home, self._shared) if run and run.has_private_settings else self._shared
+        return (
+            run.settings_of(self._home, self._shared_settings)
+            if run and run.has_private_settings
+            else self._shared_settings
+        )
 
     @property
     def name(self) -> str:

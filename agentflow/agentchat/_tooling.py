@@ -95,13 +95,9 @@ class Tooling(AgentState):
         quietly = _only_if_set(silent_override)
 
         def register(function: F) -> F:
-            tool = _labelled(function, "_name", name, _name_of(function))
-            about = _labelled(function, "_description", description, inspect.getdoc(function))
-            if about is None:
-                raise ConfigError(f"Tool {tool!r} needs a `description` or a docstring.")
             if api_style not in ("function", "tool"):
                 raise ConfigError(f"`api_style` must be 'tool' or 'function', not {api_style!r}.")
-            schema = get_function_schema(function, name=tool, description=about)
+            schema = schema_of(function, name, description)
             if api_style == "tool":
                 self.update_tool_signature(schema, is_remove=False, **quietly)
             else:
@@ -151,17 +147,25 @@ class Tooling(AgentState):
 
     @property
     def code_executor(self) -> Any:
-        return self._code and self._code.executor
+        return self._code_runner and self._code_runner.executor
 
     @property
     def use_docker(self) -> Any:
-        return self._code and self._code.use_docker
+        return self._code_runner and self._code_runner.use_docker
 
     def execute_code_blocks(self, code_blocks: Sequence[tuple[str, str]]) -> tuple[int, str]:
         return blocking(code_runs.execute_code_blocks, self, code_blocks)
 
     def run_code(self, code: str | None, **kwargs: Any) -> Any:
         return blocking(code_runs.run_code, self, code, **kwargs)
+
+
+def schema_of(function: Any, name: str | None, description: str | None, fallback: str | None = None) -> Message:
+    tool = _labelled(function, "_name", name, _name_of(function))
+    about = _labelled(function, "_description", description, inspect.getdoc(function)) or fallback
+    if about is None:
+        raise ConfigError(f"Tool {tool!r} needs a `description` or a docstring.")
+    return get_function_schema(function, name=tool, description=about)
 
 
 def _only_if_set(silent_override: bool) -> dict[str, bool]:

@@ -24,7 +24,7 @@ from ..llm_config import LLMConfig
 from ..oai.client import OpenAIWrapper
 from ._messaging import Messaging
 from ._replying import STOCK_REPLIES, STOCK_REPLIES_WITH_CODE, Replying
-from ._tooling import Tooling
+from ._tooling import Tooling, schema_of
 from .agent import LLMAgent
 from .chat import a_initiate_chats, initiate_chats
 
@@ -81,13 +81,13 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
         settings.human_input_mode = human_input_mode
         limit = max_consecutive_auto_reply
         settings.max_auto_replies = self.MAX_CONSECUTIVE_AUTO_REPLY if limit is None else limit
-        settings.reply_entries = STOCK_REPLIES if self._code is None else STOCK_REPLIES_WITH_CODE
+        settings.reply_entries = STOCK_REPLIES if self._code_runner is None else STOCK_REPLIES_WITH_CODE
         settings.function_map = {self._assert_valid_name(key): value for key, value in (function_map or {}).items()}
         self._validate_llm_config(llm_config)
         for hook in _listed(update_agent_state_before_reply):
             self.register_hook(STATE_HOOK, hook)
         for function in _listed(functions):
-            self.register_for_llm(description=function.__doc__ or function.__name__)(function)
+            self.update_tool_signature(schema_of(function, None, None, fallback=""), is_remove=False)
             self._own_functions = (*self._own_functions, function)
 
     def _validate_llm_config(self, llm_config: Any) -> None:
@@ -105,14 +105,14 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
 
     def _set_up_code(self, config: Any) -> None:
         if config is False:
-            self._code, self._code_execution_config = None, config
+            self._code_runner, self._code_execution_config = None, config
             return
         if config is not None and not isinstance(config, dict):
             raise ConfigError(f"`code_execution_config` must be a dict or False, not {config!r:.80}.")
         from .._services.executors import CodeRunner
 
         self._code_execution_config = config = dict(config or {})
-        self._code = CodeRunner(config)
+        self._code_runner = CodeRunner(config)
 
     def initiate_chat(
         self,

@@ -102,20 +102,22 @@ class GroupChatManager(ConversableAgent):
         if clear_history:
             group.reset()
         link(group._home, None)  # a stored chat records the history that is touched here
-        for member in self._members():
+        for member in _members(self):
             if member is not recipient:
                 # Ours too, or a shared manager would pile up every chat's messages.
                 (memory().emptied if clear_history else link)(self._home, member)
                 member._prepare_chat(self, clear_history, False, reply_at_receive)
 
-    def _members(self) -> list[ConversableAgent]:
-        return [agent for agent in self._groupchat.agents if hasattr(agent, "_home") and agent is not self]
-
     def _companions(self) -> Iterable[Any]:
-        return [*self._members(), *super()._companions()]
+        return [*_members(self), *super()._companions()]
 
     def _group_messages(self) -> list[Message]:
         return self._groupchat.messages
+
+
+def _members(manager: GroupChatManager) -> list[ConversableAgent]:
+    """Without those that only follow the `Agent` protocol, and keep their own history."""
+    return [agent for agent in manager.groupchat.agents if hasattr(agent, "_home") and agent is not manager]
 
 
 _RUN_CHAT = stock_entries(GroupChatManager, group_rounds.run_chat)

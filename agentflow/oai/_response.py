@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import suppress
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from .._values.calls import ModelReply
 
@@ -55,6 +56,7 @@ class Completion(_Part):
     usage: TokenUsage
     cost: float
     config_id: int
+    created: int = Field(default_factory=lambda: int(time.time()))
     object: str = "chat.completion"
 
 

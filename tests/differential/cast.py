@@ -99,6 +99,20 @@ class Cast:
             "cache_seed": None,
         }
 
+    def code_config(self, last_n_messages):
+        if last_n_messages is None:
+            return False
+        coding = importlib.import_module(f"{self.library.__name__}.coding")
+
+        def execute(blocks):
+            output = " ".join(block.code for block in blocks)
+            return coding.CodeResult(exit_code=int(blocks[0].language == "sh"), output=output)
+
+        executor = SimpleNamespace(
+            code_extractor=coding.MarkdownCodeExtractor(), execute_code_blocks=execute, restart=id
+        )
+        return {"executor": executor, "last_n_messages": last_n_messages}
+
     @staticmethod
     def stop_option(word):
         return {"is_termination_msg": lambda message: word in text_of(message)} if word else {}
@@ -110,7 +124,7 @@ class Cast:
             name,
             system_message=f"You are {name}.",
             description=f"About {name}.",
-            code_execution_config=False,
+            code_execution_config=self.code_config(spec["scans_for_code"]),
             llm_config=self.llm_config(name, spec["script"]),
             **copy.deepcopy(spec["options"]) | self.stop_option(spec["stops_at"]),
         )
@@ -157,7 +171,11 @@ class Cast:
             agent.register_hook(point, self.callback(getattr(self, point)))
         if nested := spec.get("nested"):
             queue = [self.entry(keys, self.nested_message) for keys in nested["queue"]]
-            agent.register_nested_chats(queue, trigger=lambda sender: getattr(sender, "name", "") == nested["trigger"])
+            agent.register_nested_chats(
+                queue,
+                trigger=lambda sender: getattr(sender, "name", "") == nested["trigger"],
+                position=nested.get("position", 2),
+            )
         for reply in spec["replies"]:
             function = self.callback(self.reply_function(reply["gives"]))
             agent.register_reply(self.trigger(reply), function, reply["position"], config={"left": reply["times"]})

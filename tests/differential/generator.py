@@ -56,6 +56,7 @@ class _Generator(random.Random):
             "offers": self.some(TOOLS, 0.3) if has_model else [],
             "api_style": self.choice(["tool", "tool", "function"]),
             "runs": self.some(TOOLS, 0.7) if self.chance(0.6) else [],
+            "scans_for_code": self.choice([None] * 6 + ["auto", "auto", 1, 3]),
             "typed_tools": self.chance(0.7),
             "hooks": [] if is_simple else self.some(HOOKS, 0.15),
             "overrides": [] if is_simple else self.some(OVERRIDES, 0.12),
@@ -65,6 +66,7 @@ class _Generator(random.Random):
         if not is_simple and name in self.names and self.chance(0.2):
             entries = [self.nested_entry(position) for position in range(self.randint(1, 3))]
             spec["nested"] = {"trigger": self.choice([*others, "chat_manager"]), "queue": entries}
+            spec["nested"] |= self.options(position=(0.2, [3, 6]))
         return spec
 
     def reply(self, name, turn):
@@ -77,6 +79,8 @@ class _Generator(random.Random):
             return {"role": "assistant", "content": self.choice([None, None, "calling"]), "tool_calls": calls}
         if kind < 0.31:
             return {"role": "assistant", "content": None, "function_call": self.call(self.choice(TOOLS))}
+        if kind < 0.43:
+            return f"Run this:\n```{self.choice(['python', 'sh'])}\necho {name}{turn}\n```"
         return self.choice([f"{name} says {turn}"] * 8 + ["TERMINATE", "all DONE", "answer TERMINATE", "", None])
 
     def call(self, name):
