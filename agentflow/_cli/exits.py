@@ -54,6 +54,8 @@ _CODES: list[tuple[type[BaseException], Exit]] = [
 
 
 def code_for(error: BaseException) -> Exit:
+    if isinstance(error, ImportError) and _speaks_for_itself(error):  # a missing extra
+        return Exit.USAGE
     return next((code for kind, code in _CODES if isinstance(error, kind)), Exit.FAILED)
 
 

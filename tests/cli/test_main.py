@@ -97,3 +97,11 @@ def test_a_mermaid_label_holds_only_words_and_entities(text):
     label = markup.mermaid_label(text)
     assert re.fullmatch(r"(?:[\w .,-]|#\d+;)*", label)
     assert re.sub(r"#(\d+);", lambda entity: chr(int(entity[1])), label) == one_line(text)
+
+
+def test_a_missing_extra_is_named():
+    source = (
+        "import sys, agentflow._cli as cli; sys.modules['temporalio'] = None; sys.exit(cli.main(['worker', 'a:b']))"
+    )
+    failed = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert failed.returncode == 2 and "[temporal]" in failed.stderr and "Traceback" not in failed.stderr
