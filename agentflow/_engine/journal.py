@@ -12,6 +12,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from .._services.bridge import line_of_work
@@ -41,6 +42,17 @@ _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=_stabl
 def digest(value: object) -> str:
     """Stored runs depend on this function: any change to it makes them all look changed."""
     return hashlib.sha256(_encode(value).encode()).hexdigest()[:16]
+
+
+_digest_of_name = lru_cache(maxsize=1024)(digest)
+_NO_PARAMETERS = digest({})
+
+
+def _digest_of_part(part: object) -> str:
+    """Most parts of a request are empty or a name, and so the same in every call."""
+    if part is None or (type(part) is str and len(part) <= 64):
+        return _digest_of_name(part)
+    return _NO_PARAMETERS if type(part) is dict and not part else digest(part)
 
 
 class Lane:
@@ -111,7 +123,7 @@ class Journal:
     def locate(self, lane: Lane, kind: str, request: Mapping[str, Any]) -> Slot:
         if not self.is_stored:
             return Slot(f"{next(_unstored):x}")
-        fields = {name: digest(part) for name, part in request.items()}
+        fields = {name: _digest_of_part(part) for name, part in request.items()}
         label = kind + "".join(fields.values())
         slot = Slot(digest([self.chat_id, lane.path, label, lane.occurrence(label)]), lane.next_position(), fields)
         slot.recorded = self._unused.pop(slot.key, None) or self._after_a_change(lane, kind, slot)

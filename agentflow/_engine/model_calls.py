@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import time
-from dataclasses import replace
 from typing import Any, Literal
 
 from .._services.observers import CallEnded, observers
@@ -18,7 +17,6 @@ from .._values.usage import Usage
 from .effects import Step, perform
 from .participant import Client
 from .place import Tally, current
-from .spending import reserved_usage
 
 _RECORDED = ("message", "finish_reason", "native", "alternatives", "config_index")
 
@@ -53,12 +51,14 @@ async def call_model(client: Client, agent: str, request: ModelRequest, cache: A
 
 
 class _Watcher(CallWatcher):
+    _reserved: Charge
+    """For the latest attempt."""
+
     def __init__(self, client: Client, agent: str, step: Step) -> None:
         self._client, self._agent, self._step = client, agent, step
         self._place = current()
         self._chat, self._run = self._place.chat, self._place.chat.run
         self._began = time.monotonic()
-        self._reserved = Charge("", self._chat.id, agent, "reserved", Usage(""))
         self._limit: int | None = None
         self._attempt: Attempt | None = None
         self.wants_tokens = self._run.wants_tokens
@@ -66,17 +66,14 @@ class _Watcher(CallWatcher):
     async def starting(self, attempt: Attempt) -> int | None:
         run = self._run
         run.raise_if_halted()
-        self._reserved = charge = Charge(
-            run.new_charge_id(), self._chat.id, self._agent, "reserved", Usage(attempt.model)
-        )
+        self._reserved = Charge(run.new_charge_id(), self._chat.id, self._agent, "reserved", Usage(attempt.model))
         try:
-            grant = await run.account.reserve(run.log, charge, attempt.quote, run.raise_if_halted)
+            self._limit = await run.account.reserve(run.log, self._reserved, attempt.quote, run.raise_if_halted)
         except asyncio.CancelledError:
             self.failed(possibly_billed=False)  # the store may hold the reservation by now
             raise
-        self._reserved = replace(charge, usage=reserved_usage(attempt.model, attempt.quote, grant))
-        self._limit, self._attempt = grant.output_limit, attempt
-        return grant.output_limit
+        self._attempt = attempt
+        return self._limit
 
     def succeeded(self, usage: Usage) -> None:
         self._count(usage)
@@ -89,12 +86,12 @@ class _Watcher(CallWatcher):
         self._run.post(self._settled(kind, worst if possibly_billed else Usage(worst.model)))
 
     async def token(self, text: str) -> None:
-        chat = self._chat
-        if not chat.silent and not self.wants_tokens:
-            await self._run.console.token(chat.id, text)
+        run, chat = self._run, self._chat
         if self.wants_tokens:
-            self._run.announce(Token(chat_id=chat.id, call_id=self._step.key, agent=self._agent, text=text))
-            await self._run.make_room()
+            run.announce(Token(chat_id=chat.id, call_id=self._step.key, agent=self._agent, text=text))
+            await run.make_room()
+        elif not chat.silent:
+            await run.console.token(chat.id, text)
 
     def retrying(self, error: ModelError, delay: float) -> None:
         event = Retry(chat_id=self._chat.id, call_id=self._step.key, agent=self._agent, error=str(error), delay=delay)

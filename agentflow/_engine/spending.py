@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 
 import anyio
@@ -31,19 +30,24 @@ class Account:
         self._turn = asyncio.Lock()
         self._settled = asyncio.Event()
 
-    async def reserve(self, log: RunLog | None, charge: Charge, quote: Quote, check: Callable[[], None]) -> Grant:
-        """Wait until the call fits. `check` raises if the run has halted meanwhile."""
-        budget = self._budget
+    async def reserve(self, log: RunLog | None, charge: Charge, quote: Quote, check: Callable[[], None]) -> int | None:
+        """Wait until the call fits, and make `charge` its worst case. Returns an output limit to add to the request.
+
+        `check` raises if the run has halted meanwhile.
+        """
+        budget, model = self._budget, charge.usage.model
         if budget is None:
-            grant = Grant(quote.worst_case(quote.output_limit) if log else Spend(), None)
             if log is not None:
-                log.post(replace(charge, usage=reserved_usage(charge.usage.model, quote, grant)))
+                charge.usage = _usage_of(model, quote, quote.worst_case(quote.output_limit))
+                log.post(charge)
                 await log.flush()
-            return grant
+            return None
         if quote.price is None:
-            refuse_unpriced(budget, charge.usage.model)
+            refuse_unpriced(budget, model)
         attempt = partial(log.reserve, charge, budget, quote) if log else partial(self._admit, charge, budget, quote)
-        return await attempt() or await self._wait_for_room(attempt, check)
+        grant = await attempt() or await self._wait_for_room(attempt, check)
+        charge.usage = _usage_of(model, quote, grant.reserved)
+        return grant.output_limit
 
     def settle(self, charge: Charge) -> None:
         if self._budget is None:
@@ -79,9 +83,8 @@ class Account:
                     await self._settled.wait()
 
 
-def reserved_usage(model: str, quote: Quote, grant: Grant) -> Usage:
-    output_tokens = max(0, grant.reserved.tokens - quote.input_tokens)
-    return Usage(model, quote.input_tokens, output_tokens, grant.reserved.usd)
+def _usage_of(model: str, quote: Quote, reserved: Spend) -> Usage:
+    return Usage(model, quote.input_tokens, max(0, reserved.tokens - quote.input_tokens), reserved.usd)
 
 
 def refuse_unpriced(budget: Budget, model: str) -> None:

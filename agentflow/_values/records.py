@@ -41,7 +41,7 @@ class RunSpec:
     """JSON for whoever resumes it: `budget`, `on_error`, `on_change`, `max_concurrency`."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Effect:
     """A journal row. Writing the same chat and key again replaces it."""
 
@@ -70,7 +70,7 @@ class Forget:
     keys: Sequence[str]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Charge:
     """A ledger row. One with the id of a `reserved` row settles it."""
 

@@ -44,7 +44,7 @@ def workloads(*, quick: bool, tuned: tuple[Entrant, ...]) -> list[Workload]:
         _graphs("chains-limited", chains, 3, (OURS, SOCKETS)),
         _graphs("random-limited", randoms, size // 12, (OURS, SOCKETS)),
         *(
-            Workload(f"{shape}-{label}", {"kind": "entries", "shape": shape, "count": count}, 0, (unstored,))
+            Workload(f"{shape}-{label}", {"kind": "entries", "shape": shape, "count": count}, 0, (OURS,))
             for shape in SHAPES
             for label, count in (("small", entries), ("large", 10 * entries))
         ),

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentflow._services.store.codec import chat_key, dumps, loads
+from agentflow._services.store.codec import chat_key, dumps, event_data, loads
+from agentflow._values.events import MessageSent
 
 any_text = st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from("\0\\\ud800"))
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | any_text
@@ -31,6 +32,12 @@ def test_json_reads_back_as_it_was(value):
 def test_any_value_gives_json_that_is_stable(value):
     text = dumps(value)
     assert json.dumps(loads(dumps(loads(text)))) == json.dumps(loads(text.encode()))
+
+
+@given(st.dictionaries(st.sampled_from(["content", "name"]), json_values | odd_values))
+def test_an_event_is_stored_as_any_other_value_is(message):
+    text = event_data(MessageSent(sender="a", recipient="b", message=message))
+    assert json.dumps(loads(text.encode())["message"]) == json.dumps(loads(dumps(message))) and "\0" not in text
 
 
 @given(st.integers() | any_text)
@@ -72,6 +79,11 @@ class Talkative:
 )
 def test_objects_are_stored_as_plain_data_or_a_mark(value, stored):
     assert loads(dumps(value)) == stored
+
+
+def test_a_huge_number_in_a_message_leaves_its_event_readable():
+    text = event_data(MessageSent(sender="a", recipient="b", message={"content": 10**5000}))
+    assert loads(text)["message"] == {"content": "<int>"}
 
 
 def test_great_depth_is_cut_off():

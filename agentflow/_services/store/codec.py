@@ -6,16 +6,19 @@ import dataclasses
 import enum
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
+from pydantic_core import to_json
 
 from ..._values.events import BaseEvent, Event
 from ..._values.results import ChatId
 
 DEEPEST = 100
 _IN_COLUMNS = ("type", "seq", "run_id", "chat_id")
+_FLAT_EVENTS = ("cost", "chat_started", "chat_ended")
 
 
 def _stand_in(value: Any) -> Any:
@@ -100,6 +103,10 @@ def event_data(event: BaseEvent) -> str:
         del data[name]
     if "question" in data:
         data["question"] = data["question"].__dict__
+    # pydantic's encoder is several times as fast, but for odd objects it would not keep to `_stand_in`.
+    if event.type in _FLAT_EVENTS or (event.type == "message" and {*map(type, data["message"].values())} == {str}):
+        with suppress(ValueError):  # half of a surrogate pair
+            return to_json(data).decode()
     return dumps(data)
 
 

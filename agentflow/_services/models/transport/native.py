@@ -11,7 +11,7 @@ import re
 import socket
 from base64 import b64encode
 from collections import deque
-from functools import partial
+from functools import lru_cache, partial
 from time import monotonic
 from typing import Any
 
@@ -29,7 +29,7 @@ LOOKUP_SECONDS = 10.0
 """How long a host's addresses are used before they are looked up again."""
 
 _FIELD_NAME = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
-_NOT_IN_A_FIELD = bytes(range(9)) + bytes(range(10, 32)) + b"\x7f"
+_NOT_IN_A_FIELD = re.compile(rb"[\0-\x08\n-\x1f\x7f]")
 
 
 class NativeTransport(httpx.AsyncBaseTransport):
@@ -147,9 +147,11 @@ def _port(url: httpx.URL) -> int:
 
 
 def _head(method: bytes, target: bytes, headers: list[tuple[bytes, bytes]]) -> bytes:
-    lines = [b"%b %b HTTP/1.1" % (method, target)]
-    for name, value in headers:
-        if not _FIELD_NAME.fullmatch(name) or value.translate(None, _NOT_IN_A_FIELD) != value:
-            raise httpx.LocalProtocolError("A header holds a character that HTTP does not allow.")
-        lines.append(name + b": " + value)
-    return b"\r\n".join(lines) + b"\r\n\r\n"
+    return b"%b %b HTTP/1.1\r\n%b\r\n" % (method, target, b"".join(map(_line, headers)))
+
+
+@lru_cache(maxsize=256)
+def _line(header: tuple[bytes, bytes]) -> bytes:
+    if not _FIELD_NAME.fullmatch(header[0]) or _NOT_IN_A_FIELD.search(header[1]):
+        raise httpx.LocalProtocolError("A header holds a character that HTTP does not allow.")
+    return b"%b: %b\r\n" % header
