@@ -42,8 +42,9 @@ class Attempt:
 
     def leave(self) -> None:
         """Stop, and let another owner go on."""
-        self._host.leaving = not self._scope.cancel_called
-        self._scope.cancel()
+        if not self._scope.cancel_called:
+            self._host.leaving = True
+            self._scope.cancel()
 
     async def make(self, job: Job | None) -> None:
         """Returns when the run has ended, waits, or is another's. Raises `StoreError` if it needs another attempt."""

@@ -43,7 +43,7 @@ class Follower:
                 if state.status in ENDED and not self.channel.is_live:
                     return state
                 if not self._channels.is_open:
-                    raise RunBusy(f"Run {self._run[1]!r} has not ended, and this Runtime has. Another can take it up.")
+                    raise RunBusy(f"Run {self._run[1]!r} has not ended, and this Runtime is not open.")
                 await self._news(listener, state.last_seq)
 
     async def events(self, after: int) -> AsyncGenerator[Event, None]:

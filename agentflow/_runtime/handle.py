@@ -11,7 +11,6 @@ from .._engine.options import OnChange, Options
 from .._services.store import control
 from .._services.store.store import check_count
 from .._values.budget import Budget
-from .._values.errors import ConfigError
 from .._values.events import Event, Question
 from .._values.results import ChatId, ChatResult, RunStatus
 from .engine import Engine, Setup
@@ -81,7 +80,7 @@ class RunHandle:
 
         An option that is given replaces the run's own.
         """
-        self._require_open()
+        self._setup.channels.require_open_here()
         given: dict[str, Any] = {"budget": budget, "on_change": on_change}
         given = {name: value for name, value in given.items() if value is not None}
         changes = {name: value for name, value in Options(**given).stored().items() if name in given}
@@ -92,14 +91,10 @@ class RunHandle:
             await self._wake()
 
     async def _request_cancel(self) -> None:
-        self._require_open()
+        self._setup.channels.require_open_here()
         with anyio.CancelScope(shield=True):
             await self._engine._cancel(self.id, self.scope)
 
     async def _wake(self) -> None:
-        if self._setup.channels.is_open:
+        if self._setup.channels.is_open_here:
             await self._engine._wake(self.id, self.scope)
-
-    def _require_open(self) -> None:
-        if not self._setup.channels.is_open:
-            raise ConfigError("This run's Runtime has been left. Get the run from one that is open.")

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 import anyio
 
+from .._values.errors import ConfigError
 from .._values.events import BaseEvent, Event, Token
 from .._values.results import ChatId, ChatResult
 
@@ -172,18 +173,35 @@ class Channel:
 
 class Channels:
     def __init__(self) -> None:
-        self.is_open = False
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._by_run: WeakValueDictionary[Key, Channel] = WeakValueDictionary()
+
+    @property
+    def is_open(self) -> bool:
+        return self._loop is not None
+
+    @property
+    def is_open_here(self) -> bool:
+        return self._loop is asyncio.get_running_loop()
+
+    def require_open_here(self) -> None:
+        if not self.is_open:
+            raise ConfigError(
+                "This Runtime is not open. Use `async with runtime:`, "
+                "or FastAPI(lifespan=agentflow.fastapi.lifespan(runtime))."
+            )
+        if not self.is_open_here:
+            raise ConfigError("This Runtime is open on another event loop. Start, cancel and resume its runs there.")
 
     def of(self, run_id: str, scope: str | None) -> Channel:
         return self._by_run.get((run_id, scope)) or self._by_run.setdefault((run_id, scope), Channel())
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        self.is_open = True
+        self._loop = asyncio.get_running_loop()
         try:
             yield
         finally:
-            self.is_open = False
+            self._loop = None
             for channel in list(self._by_run.values()):
                 channel.wake_all()

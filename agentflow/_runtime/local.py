@@ -49,7 +49,6 @@ class LocalEngine:
             yield
         finally:
             self._is_leaving = True
-            scanning.cancel()
             await self._drain(scanning)
 
     async def _start(self, spec: RunSpec, job: Job) -> RunSpec | None:
@@ -126,6 +125,12 @@ class LocalEngine:
             self._has_work.set()
 
     async def _scan_for_ever(self) -> None:
+        try:
+            await self._keep_scanning()
+        finally:
+            self._leave_all()  # a closing loop cancels every task, which must not count as cancelling the runs
+
+    async def _keep_scanning(self) -> None:
         seen: set[Key] = set()
         is_failing = False
         while True:
@@ -158,12 +163,16 @@ class LocalEngine:
             self._has_work.set()
         return set(found)
 
+    def _leave_all(self) -> None:
+        for attempt in self._attempts.values():
+            attempt.leave()
+
     async def _drain(self, scanning: asyncio.Task[None]) -> None:
         try:
             if self._tasks:
                 await asyncio.wait(self._tasks, timeout=self._setup.drain_timeout)
         finally:
-            for attempt in self._attempts.values():
-                attempt.leave()
+            self._leave_all()
+            scanning.cancel()
             with anyio.CancelScope(shield=True):
                 await asyncio.wait({scanning, *self._tasks}, timeout=STOP_SECONDS)

@@ -106,7 +106,7 @@ class Runtime:
         on_change: OnChange | None = None,
     ) -> RunHandle:
         """Check the run, store it and return while it goes on. An id that exists joins that run, as it is."""
-        self._require_open()
+        self._setup.channels.require_open_here()
         run_id = uuid.uuid4().hex[:16] if run_id is None else run_id
         own: dict[str, Any] = {
             "budget": budget,
@@ -118,7 +118,7 @@ class Runtime:
         options = replace(self._defaults, run_id=run_id, inputs=inputs, scope=scope, session=session, **own)
         await take_turn()
         spec, job = await self._setup.flows.prepare(flow, options)
-        self._require_open()
+        self._setup.channels.require_open_here()
         run = RunHandle(self._setup, self._engine, run_id, scope)
         if earlier := await self._engine._start(spec, job):
             _refuse_another(earlier, spec)
@@ -126,16 +126,8 @@ class Runtime:
 
     async def get(self, run_id: str, *, scope: str | None = None) -> RunHandle:
         """Any run of the store, whoever started it. Raises `RunNotFound` unless this scope has it."""
-        self._require_open()
         await control.state(self.store, run_id, scope)
         return RunHandle(self._setup, self._engine, run_id, scope)
-
-    def _require_open(self) -> None:
-        if not self._setup.channels.is_open:
-            raise ConfigError(
-                "This Runtime is not open. Use `async with runtime:`, "
-                "or FastAPI(lifespan=agentflow.fastapi.lifespan(runtime))."
-            )
 
 
 def _store_from(where: str | os.PathLike[str] | Store | None) -> Store:

@@ -6,6 +6,7 @@ import sqlite3
 import threading
 import weakref
 
+import anyio
 import pytest
 
 import agentflow
@@ -74,7 +75,7 @@ async def test_waiting_runs_hold_no_slot_task_or_object(lab, make_runtime):
     agents = weakref.WeakSet()
 
     def flow(inputs):
-        queue = approval(lab)["report"]
+        queue = [entry(lab.plain("lead"), lab.plain("boss", human_input_mode="ALWAYS"))]
         agents.add(queue[0]["sender"])
         return queue
 
@@ -84,7 +85,11 @@ async def test_waiting_runs_hold_no_slot_task_or_object(lab, make_runtime):
         for run in runs:
             await reaches(run, "waiting")
         await eventually(lambda: len(asyncio.all_tasks()) == tasks)
-        await eventually(lambda: gc.collect() >= 0 and not agents)
+        for _ in range(1000):  # so many cancelled timers make asyncio drop them all, with their contexts
+            asyncio.get_running_loop().call_later(60, print).cancel()
+        await asyncio.sleep(0.01)
+        gc.collect()
+        assert len(agents) == 0
 
 
 async def test_leaving_ends_the_waits_on_a_run(lab, make_runtime):
@@ -95,6 +100,42 @@ async def test_leaving_ends_the_waits_on_a_run(lab, make_runtime):
     with pytest.raises(agentflow.RunBusy, match="has not ended"):
         await result
     assert (await events)[-1].type == "run_waiting"
+
+
+async def test_another_loop_may_answer_but_not_start(lab, make_runtime):
+    async with make_runtime(approval(lab)) as runtime:
+        with pytest.raises(agentflow.ConfigError, match="another event loop"):
+            await asyncio.to_thread(asyncio.run, runtime.start("report"))
+        run = await runtime.start("report")
+        [question] = await eventually(run.questions)
+        await asyncio.to_thread(asyncio.run, run.answer(question.id, "yes"))
+        assert (await asyncio.to_thread(asyncio.run, run.result()))["print"].status == "done"
+
+
+def test_a_loop_that_closes_under_the_runtime_leaves_its_runs_to_be_taken_over(lab, make_runtime):
+    runtime = make_runtime(single(lab, lab.hang))
+
+    async def serve():
+        async with runtime:
+            await runtime.start("one", run_id="r")
+            await asyncio.Event().wait()
+
+    async def main():
+        serving = asyncio.create_task(serve())
+        await eventually(lambda: lab.calls)
+        assert not serving.done()
+
+    asyncio.run(main())
+    assert asyncio.run(runtime.store.load("r")).status == "crashed"
+
+
+async def test_a_cancelled_host_leaves_without_draining(lab, make_runtime):
+    with anyio.CancelScope() as host:
+        async with make_runtime(single(lab, lab.hang), drain_timeout=600) as runtime:
+            run = await runtime.start("one")
+            await eventually(lambda: lab.calls)
+            host.cancel()
+    assert await run.status() == "crashed"
 
 
 def raising(inputs):
