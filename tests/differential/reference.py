@@ -116,6 +116,15 @@ def a_manager_forgets_earlier_chats(original, manager, recipient, clear_history,
     return original(manager, recipient, clear_history, *args, **keys)
 
 
+@patch("_generate_code_execution_reply_using_executor")
+def old_code_does_not_run_again(original, agent, messages=None, sender=None, config=None):
+    if agent._code_execution_config["last_n_messages"] == "auto" and messages[-1].get("role") != "user":
+        if any("```" in str(message.get("content")) for message in messages[:-1]):
+            applied.add("old code does not run again")
+        messages = messages[-1:]
+    return original(agent, messages, sender, config)
+
+
 @patch("_summarize_chat")
 def a_groups_summary_is_of_its_messages(original, agent, method, arguments, recipient=None, cache=None):
     manager = next((side for side in (recipient, agent) if isinstance(side, Manager) and side.groupchat.messages), None)
