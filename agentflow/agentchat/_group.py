@@ -214,6 +214,7 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value)
 
 
+_TYPES = ("allowed", "disallowed")
 _EXPECTED: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "agents": ("a list of agents", lambda v: isinstance(v, list | tuple) and all(hasattr(a, "name") for a in v)),
     "max_round": ("a whole number", lambda v: isinstance(v, int)),
@@ -227,4 +228,3 @@ _EXPECTED: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "select_speaker_auto_verbose": ("True or False", lambda v: isinstance(v, bool)),
     "select_speaker_transform_messages": ("a TransformMessages", lambda v: not v or hasattr(v, "_transform_messages")),
 }
-_TYPES = ("allowed", "disallowed")

@@ -42,8 +42,9 @@ def _surface_of(module):
         if name.isupper() and len(name) > 1 and not callable(value):
             yield name, None
         elif _is_autogens(value) and is_here and callable(value):
-            is_constructed = not inspect.isclass(value) or not getattr(value, "_is_protocol", False)
-            yield name, signature_of(value) if is_constructed else None
+            # A protocol's stand-in constructor takes anything, until its first use.
+            has_stand_in = inspect.isclass(value) and getattr(value.__init__, "__module__", "") == "typing"
+            yield name, None if has_stand_in else signature_of(value)
             for member in _members(value) if inspect.isclass(value) else ():
                 attribute = getattr(value, member)
                 yield f"{name}.{member}", signature_of(attribute) if inspect.isroutine(attribute) else None
