@@ -100,7 +100,7 @@ def _check(keys: Mapping[str, Any]) -> None:
             raise ConfigError(f"its `{side}` must be a ConversableAgent, not {type(keys[side]).__name__}.")
     for key, value in keys.items():
         if value is not None and key in _EXPECTED and not _EXPECTED[key][1](value):
-            kind = InvalidCarryOverType if key == "carryover" else ConfigError
+            kind = {"carryover": InvalidCarryOverType, "summary_method": ConfigAssertion}.get(key, ConfigError)
             raise kind(f"`{key}` must be {_EXPECTED[key][0]}, not {value!r:.80}.")
     for key in ("summary_prompt", "summary_role"):
         if not isinstance((keys.get("summary_args") or {}).get(key), str | None):

@@ -27,7 +27,7 @@ async def _auto_select_speaker(
 
 async def _models_choice(group: Group, selector: Manager, shown: list[Message], agents: list[Any]) -> Any:
     system = {"content": await call_method(group, "select_speaker_msg", agents), "role": "system"}
-    if (client := group._selection_client() or selector._settings.client) is None:
+    if (client := group._selection_client() or selector._live_settings.client) is None:
         return None
     if (prompt := await call_method(group, "select_speaker_prompt", agents)) is not None:
         shown.append(_request(group, prompt))

@@ -77,7 +77,7 @@ async def check(plan: Plan, options: Options) -> None:
     check_models(plan)
     if options.budget is not None:
         for _, agent in plan.agents():
-            if (client := agent._settings.client) is not None:
+            if (client := agent._live_settings.client) is not None:
                 for model in await client._models.unpriced():
                     refuse_unpriced(options.budget, model)
 

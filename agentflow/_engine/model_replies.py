@@ -39,14 +39,14 @@ def _lent_to(agent: Participant) -> dict[str, Any]:
     borrower, lent = _lent_tools.get()
     if borrower is not agent or not lent:
         return {}
-    own = (agent._settings.llm_config or {}).get("tools") or ()
+    own = (agent._live_settings.llm_config or {}).get("tools") or ()
     return {"tools": list({tool["function"]["name"]: tool for tool in (*own, *lent)}.values())}
 
 
 async def generate_oai_reply(
     agent: Participant, messages: list[Message] | None = None, sender: Any = None, config: Any = None
 ) -> Reply:
-    settings = agent._settings
+    settings = agent._live_settings
     client = settings.client if config is None else config
     if client is None:
         return NO_REPLY

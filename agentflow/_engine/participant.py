@@ -85,7 +85,7 @@ class Participant(Protocol):
     def client_cache(self) -> Any: ...
 
     @property
-    def _settings(self) -> Settings: ...
+    def _live_settings(self) -> Settings: ...
 
     def _companions(self) -> Iterable[Participant]:
         """The agents that it brings into a chat: a group's members, or those of its nested chats."""
@@ -106,6 +106,6 @@ def author_among(sender: Participant, recipient: Participant) -> tuple[Participa
     """Whose model sums a chat up: the recipient, the sender, or else a member of their group."""
     managers = [agent for agent in (recipient, sender) if agent._group_messages() is not None]
     for agent in (recipient, sender, *(member for manager in managers for member in manager._companions())):
-        if (client := agent._settings.client) is not None:
+        if (client := agent._live_settings.client) is not None:
             return agent, client
     return None

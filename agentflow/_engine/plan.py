@@ -101,7 +101,7 @@ def make_plan(
 
 def check_models(plan: Plan) -> None:
     for entry, agent in plan.agents():
-        client = agent._settings.client
+        client = agent._live_settings.client
         if client is not None and own_method(client, "create") is None:
             try:
                 client._models.check()

@@ -39,7 +39,7 @@ async def generate_reply(
     await update_agent_state_before_reply(agent, read)
     read = await invoke(agent, process_last_received_message, read)
     read = await invoke(agent, process_all_messages_before_reply, read)
-    entries = tuple(agent._settings.reply_entries)
+    entries = tuple(agent._live_settings.reply_entries)
     for entry in entries:
         if PLACEHOLDER in entry or (exclude and entry["reply_func"] in exclude):
             continue

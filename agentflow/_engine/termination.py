@@ -20,7 +20,7 @@ async def check_termination_and_human_reply(
 ) -> Reply:
     read = messages_or_transcript(agent, messages, sender)
     last = read[-1] if read else {"content": None}
-    settings, state = agent._settings, link(agent._home, sender)
+    settings, state = agent._live_settings, link(agent._home, sender)
     limit = settings.max_auto_replies_to.get(sender, settings.max_auto_replies)
     mode, at_limit = settings.human_input_mode, state.auto_replies >= limit
     is_last = await is_termination(agent, last)

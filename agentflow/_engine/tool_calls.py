@@ -76,7 +76,7 @@ async def execute_function(agent: Participant, func_call: Message) -> Outcome:
 
 async def _result_of(agent: Participant, name: str, given: Any) -> Any:
     """The tool's text, or {"error": text}. Either goes back to the model."""
-    function = agent._settings.function_map.get(name)
+    function = agent._live_settings.function_map.get(name)
     if function is None:
         return {"error": f"Error: Function {name} not found."}
     tool = function if isinstance(function, Tool) else Tool(function, typed=False)

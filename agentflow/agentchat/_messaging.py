@@ -88,7 +88,7 @@ class Messaging(AgentState):
 
     @property
     def hook_lists(self) -> dict[str, list[Callable[..., Any]]]:
-        lists = self._settings.hooks
+        lists = self._live_settings.hooks
         if not lists:
             lists.update({name: [] for name in (*hooks.HOOK_NAMES, hooks.STATE_HOOK)})
         return lists

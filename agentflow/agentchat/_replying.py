@@ -30,14 +30,14 @@ class Replying(AgentState):
 
     @property
     def _reply_func_list(self) -> list[ReplyEntry]:
-        settings = self._settings
+        settings = self._live_settings
         if not isinstance(settings.reply_entries, list):
             settings.reply_entries = [entry | {"trigger": list(entry["trigger"])} for entry in settings.reply_entries]
         return settings.reply_entries
 
     @_reply_func_list.setter
     def _reply_func_list(self, entries: list[ReplyEntry]) -> None:
-        self._settings.reply_entries = entries
+        self._live_settings.reply_entries = entries
 
     def register_reply(
         self,
@@ -109,7 +109,7 @@ class Replying(AgentState):
         return await awaited(nested.summary_from_nested_chats, chat_queue, recipient, messages, sender, config, True)
 
     def _companions(self) -> Iterable[Any]:
-        functions = (entry["reply_func"] for entry in self._settings.reply_entries)
+        functions = (entry["reply_func"] for entry in self._live_settings.reply_entries)
         return [agent for f in functions if isinstance(f, nested.NestedReply) for agent in f.agents()]
 
     def check_termination_and_human_reply(

@@ -28,10 +28,10 @@ class Setting(Generic[T]):
         self._field = field
 
     def __get__(self, agent: AgentState | None, owner: type) -> T:
-        return cast(T, self if agent is None else getattr(agent._settings, self._field))
+        return cast(T, self if agent is None else getattr(agent._live_settings, self._field))
 
     def __set__(self, agent: AgentState, value: T) -> None:
-        setattr(agent._settings, self._field, value)
+        setattr(agent._live_settings, self._field, value)
 
 
 @stock_methods
@@ -65,7 +65,7 @@ class AgentState:
         return agent
 
     @property
-    def _settings(self) -> Settings:
+    def _live_settings(self) -> Settings:
         run = enclosing_run()
         return (
             run.settings_of(self._home, self._shared_settings)
@@ -95,11 +95,11 @@ class AgentState:
         self._own_cache = cache
 
     def max_consecutive_auto_reply(self, sender: Agent | None = None) -> int:
-        settings = self._settings
+        settings = self._live_settings
         return settings.max_auto_replies_to.get(sender, settings.max_auto_replies)
 
     def update_max_consecutive_auto_reply(self, value: int, sender: Agent | None = None) -> None:
-        settings = self._settings
+        settings = self._live_settings
         if sender is None:
             settings.max_auto_replies = value
             settings.max_auto_replies_to.clear()

@@ -75,7 +75,7 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
         self._home.start(name, chat_messages)
         self._is_termination_msg = is_termination_msg or _says_terminate
         self._set_up_code(code_execution_config)
-        settings = self._settings
+        settings = self._live_settings
         settings.system_message = [{"content": system_message, "role": "system"}]
         settings.description = system_message if description is None else description  # type: ignore[assignment]
         settings.human_input_mode = human_input_mode
@@ -163,11 +163,11 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
 
     def _show_results(self, results: Any, options: OptionKeywords) -> None:
         if options.get("scope") is None and options.get("session") is None:
-            self._settings.finished_chats = results
+            self._live_settings.finished_chats = results
 
     def get_chat_results(self, chat_index: Any = None) -> Any:
         """The results of this agent's latest `initiate_chats`, or one of them."""
-        results = self._settings.finished_chats
+        results = self._live_settings.finished_chats
         if results is None:
             raise AttributeError(f"{self.name!r} has not run initiate_chats.")
         return results if chat_index is None else results[chat_index]
@@ -208,7 +208,7 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
         self.stop_reply_at_receive()
         if self.client is not None:
             self.client.clear_usage_summary()
-        for entry in self._settings.reply_entries:
+        for entry in self._live_settings.reply_entries:
             if entry["reset_config"] is not None:
                 entry["reset_config"](entry["config"])
             elif entry["init_config"] is not None:

@@ -23,6 +23,15 @@ bot = AssistantAgent("bot", llm_config={"model": "bot", "base_url": "URL", "api_
 queue = [{"sender": user, "recipient": bot, "message": "hi", "max_turns": 1}]
 """
 
+FIRST_USES = {
+    "server": "agentflow.fastapi",
+    "mcp": "with agentflow.mcp.connect(['true']): pass",
+    "otel": "agentflow.otel",
+    "temporal": "agentflow.temporal",
+    "postgres": "agentflow.initiate_chats([], store='postgresql://127.0.0.1:1/none')",
+    "redis": "agentflow.Cache.redis(redis_url='redis://127.0.0.1:1').get('key')",
+}
+
 
 def run(*command, **options):
     ran = subprocess.run(command, capture_output=True, text=True, **options)
@@ -58,8 +67,8 @@ def test_it_installs_and_runs_a_queue(package, source, lab, tmp_path):
     run(need("uv"), "pip", "install", "--python", tmp_path / "env/bin/python", package(source))
     Path("flow.py").write_text(QUEUE.replace("URL", lab.url))
     assert "bot(hi)" in json.dumps(json.loads(run("env/bin/agentflow", "run", "flow.py", "--json")))
-    for extra, module in [("server", "fastapi"), ("mcp", "mcp"), ("otel", "otel"), ("temporal", "temporal")]:
-        ran = subprocess.run(["env/bin/python", "-c", f"import agentflow.{module}"], capture_output=True, text=True)
+    for extra, use in FIRST_USES.items():
+        ran = subprocess.run(["env/bin/python", "-c", f"import agentflow\n{use}"], capture_output=True, text=True)
         assert f"[{extra}]" in ran.stderr
 
 
