@@ -1,8 +1,10 @@
 """Tokens among stored events."""
 
 import asyncio
+import json
 import threading
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -105,3 +107,16 @@ async def test_any_interleaving_reads_back_without_gaps_or_repeats(steps):
     expected = [step == "token" for step in [*steps, "stored"] if step != "read"]
     assert [event.type == "token" for event in got] == expected
     assert [event.seq for event in got if event.type != "token"] == list(range(1, seq + 1))
+
+
+async def test_a_retry_comes_between_the_tokens_to_drop_and_those_to_keep(lab, make_runtime):
+    def stream(text, end):
+        chunk = {"choices": [{"index": 0, "delta": {"content": text}, "finish_reason": end}]}
+        return httpx.Response(200, headers={"Content-Type": "text/event-stream"}, text=f"data: {json.dumps(chunk)}\n\n")
+
+    replies = [stream("cut o", None), stream("whole", "stop")]
+    config = lab.config("bot") | {"http_client": httpx.MockTransport(lambda _: replies.pop(0))}
+    async with make_runtime({"f": [entry(lab.plain("user"), lab.plain("bot", llm_config=config))]}) as runtime:
+        events = [event async for event in (await runtime.start("f")).events() if event.type in ("token", "retry")]
+    assert [getattr(event, "text", "retry") for event in events] == ["cut o", "retry", "whole"]
+    assert len({event.call_id for event in events}) == 1
