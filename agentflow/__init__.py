@@ -69,7 +69,7 @@ from .oai import (
 )
 
 if _typing.TYPE_CHECKING:
-    from ._runtime import Runtime
+    from ._runtime import RunHandle, Runtime
     from ._services.store import Store
     from .code_utils import DEFAULT_MODEL, FAST_MODEL
 
@@ -113,6 +113,7 @@ __all__ = [
     "RunBusy",
     "RunCancelled",
     "RunChanged",
+    "RunHandle",
     "RunNotFound",
     "Runtime",
     "SenderRequired",
@@ -140,6 +141,7 @@ __all__ = [
 
 # Loaded on first use, to keep `import agentflow` quick.
 _LAZY_NAMES = {
+    "RunHandle": "._runtime",
     "Runtime": "._runtime",
     "Store": "._services.store",
     "DEFAULT_MODEL": ".code_utils",

@@ -35,10 +35,10 @@ async def claim(
             if log.earlier.mode != plan.graph.mode:
                 plan = replan(log.earlier.mode)
             await _take_up(run, log, log.earlier, spec_of(run, plan, source))
-        if not run.is_closed:
-            run.post(RunResumed() if log.last_seq else RunStarted(chats=len(plan.entries)))
         if run.options.session is not None:
             run.beginning = Private(await log.session())
+        if not run.is_closed:
+            run.post(RunResumed() if log.last_seq else RunStarted(chats=len(plan.entries)))
     except BaseException:
         with anyio.CancelScope(shield=True), suppress(AgentflowError):
             await log.release(None)

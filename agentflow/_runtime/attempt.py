@@ -16,7 +16,7 @@ from .._engine.run import Host
 from .._engine.scheduler import Suspended
 from .._services.store import claim_run
 from .._values.errors import RunBusy, RunCancelled, StoreError
-from .._values.events import BaseEvent, RunStarted
+from .._values.events import BaseEvent
 from .._values.records import RunSpec
 from .engine import Setup
 from .live import Outcome
@@ -82,8 +82,6 @@ class Attempt:
         """End a run that cannot be taken up, which would otherwise be tried for ever. It can still be resumed."""
         with suppress(RunBusy), anyio.CancelScope(shield=True):
             log = await claim_run(self._setup.store, self._spec, unattended=True)
-            if not log.last_seq:
-                log.post(RunStarted(chats=len(self._spec.chats)))
             await log.release("failed", described(error))
             logger.error("Run %r cannot go on.", self._spec.run_id, exc_info=error)
 

@@ -26,7 +26,7 @@ queue = [{"sender": user, "recipient": bot, "message": "hi", "max_turns": 1}]
 FIRST_USES = {
     "server": "agentflow.fastapi",
     "mcp": "with agentflow.mcp.connect(['true']): pass",
-    "otel": "agentflow.otel",
+    "otel": "agentflow.otel.instrument()",
     "temporal": "agentflow.temporal",
     "postgres": "agentflow.initiate_chats([], store='postgresql://127.0.0.1:1/none')",
     "redis": "agentflow.Cache.redis(redis_url='redis://127.0.0.1:1').get('key')",

@@ -60,7 +60,7 @@ async def test_an_unattended_claim_leaves_a_run_that_was_cancelled_meanwhile(sto
     with pytest.raises(RunBusy):
         await claim_run(store, found, unattended=True)
     assert not await control.cancel(store, "r", None)
-    assert (await types(store), await control.status(store, "r", None)) == (["run_ended"], "cancelled")
+    assert (await types(store), await control.status(store, "r", None)) == (["run_started", "run_ended"], "cancelled")
 
 
 async def test_a_question_waits_and_its_first_answer_wins(store):
@@ -148,7 +148,10 @@ async def test_a_cancel_holds_if_the_owner_parks_or_leaves_before_noticing(store
         async with running(store, run_id) as log:
             await control.cancel(store, run_id, None)
             await leave(log)
-        assert (await types(store, run_id), await control.status(store, run_id, None)) == (["run_ended"], "cancelled")
+        assert (await types(store, run_id), await control.status(store, run_id, None)) == (
+            ["run_started", "run_ended"],
+            "cancelled",
+        )
 
 
 async def test_a_cancel_holds_if_the_owner_dies_before_noticing(store, where, program):

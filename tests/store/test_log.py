@@ -23,7 +23,7 @@ async def test_a_new_run_has_no_past_and_a_second_claim_finds_it(store):
     assert await log.recorded(1) == RecordedChat()
     await log.release("failed", "boom")
     async with running(store, status=None) as log:
-        assert (log.earlier, log.earlier_status, log.last_seq) == (first, "failed", 1)
+        assert (log.earlier, log.earlier_status, log.last_seq) == (first, "failed", 2)
     assert (await store.load("r")).error == "boom"
 
 
@@ -145,7 +145,7 @@ async def test_one_runs_bad_record_spares_the_others_in_its_commit(store):
             with pytest.raises(StoreError):
                 await bad.flush()
             bad.post(said("later"))
-    assert (await texts(store, "good"), await types(store, "bad")) == (["kept"], ["run_ended"])
+    assert (await texts(store, "good"), await types(store, "bad")) == (["kept"], ["run_started", "run_ended"])
 
 
 async def test_a_run_that_lost_a_write_is_not_done(store):
@@ -163,7 +163,7 @@ async def test_nothing_is_written_after_release(store):
         log.post(said("late"))
         with pytest.raises(RunBusy):
             await log.flush()
-    assert (await types(store), await control.status(store, "r", None)) == (["run_ended"], "cancelled")
+    assert (await types(store), await control.status(store, "r", None)) == (["run_started", "run_ended"], "cancelled")
 
 
 async def test_a_log_works_from_another_loop_while_its_own_is_blocked(store):

@@ -6,7 +6,7 @@ import hashlib
 from typing import Any, NamedTuple
 
 from ..._values.errors import ConfigError, RunNotFound
-from ..._values.events import BaseEvent, Event, RunEnded
+from ..._values.events import BaseEvent, Event, RunEnded, RunStarted
 from ..._values.records import PlannedChat, RunSpec
 from ..._values.results import RunStatus
 from . import owners
@@ -149,6 +149,8 @@ def is_owned(tx: Transaction, run: Run) -> bool:
 def end(tx: Transaction, run: Run, status: RunStatus, error: str | None = None) -> None:
     sql = "UPDATE runs SET state = ?, error = ?, cancelling = 0, wake_at = NULL WHERE run = ?"
     tx.execute(sql, status, error and plain(error), run.number)
+    if not last_seq(tx, run.number):  # it was still queued
+        append(tx, run, RunStarted(chats=tx.value("SELECT chats FROM runs WHERE run = ?", run.number)))
     append(tx, run, RunEnded(status=status, error=error))
 
 
