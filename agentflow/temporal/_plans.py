@@ -32,7 +32,7 @@ def with_version(spec: RunSpec, job: Job) -> RunSpec:
         (
             keys.get("message") if isinstance(keys.get("message"), str) else None,
             keys.get("max_turns"),
-            [keys[side]._settings.system_message for side in ("sender", "recipient")],
+            [keys[side].system_message for side in ("sender", "recipient")],
         )
         for keys in job.queue
     ]

@@ -1,9 +1,10 @@
-"""A real Temporal server on loopback, and workers as processes."""
+"""A real Temporal server on loopback, workers as processes, and replies that wait."""
 
 import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -55,6 +56,18 @@ class Server:
     def kill(self):
         self._process.kill()
         self._process.wait()
+
+
+class Gate(threading.Event):
+    """A reply that is held back until the test lets it go."""
+
+    def __init__(self, text):
+        super().__init__()
+        self.text = text
+
+    def __call__(self, _):
+        self.wait(90)
+        return self.text
 
 
 def agentflow_command(*arguments, environment=None, **options):
