@@ -102,8 +102,8 @@ class SharedRun(Run):
         """As this chat found them."""
 
     def settings_of(self, home: Home, shared: Settings) -> Settings:
-        if home in self._live_settings:
-            return self._live_settings[home]
+        if home in self._settings:
+            return self._settings[home]
         settings = super().settings_of(home, shared)
         inherited = self._past.latest(self._chat, home, _SYSTEM)
         self._system_messages[home] = shared.system_message if inherited is None else inherited
@@ -117,6 +117,6 @@ class SharedRun(Run):
         changed = {
             (home.name, _SYSTEM): copied(now)
             for home, before in self._system_messages.items()
-            if (now := self._live_settings[home].system_message) != before
+            if (now := self._settings[home].system_message) != before
         }
         return replace(record, histories={**(record.histories or {}), **changed})
