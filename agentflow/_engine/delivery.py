@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
-
-import anyio.lowlevel
 
 from .._values.errors import ConfigError
 from .._values.events import MessageSent
@@ -84,7 +83,7 @@ async def receive(
 
 async def reply_to(agent: Participant, sender: Any) -> Any:
     # Agents with no model never wait, and would keep the loop to themselves.
-    await anyio.lowlevel.checkpoint()
+    await asyncio.sleep(0)
     token = _in_progress.set(None)  # what a reply function sends is complete when `send` returns
     try:
         messages = transcript(agent._home, sender) if hasattr(agent, "_home") else None

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import anyio
-
 from .._services.bridge import block, call, is_async
 from .._values.events import BaseEvent
 from .place import leave_any_chat
@@ -23,16 +21,21 @@ logger = logging.getLogger("agentflow")
 
 
 class Feed:
-    def __init__(self, callback: Callable[[Any], object]) -> None:
+    def __init__(self, callback: Callable[[Any], Any]) -> None:
         self._callback = callback
         self._loop = asyncio.get_running_loop()
         self._unread: deque[BaseEvent] = deque()
         self._has_news = asyncio.Event()
+        self._is_asleep = False
+        self._waiting: deque[asyncio.Future[None]] = deque()
         self._closed = False
         self.drained = asyncio.Event()
 
     def put(self, event: BaseEvent) -> None:
         self._unread.append(event)
+        if not self._is_asleep:
+            return
+        self._is_asleep = False
         if asyncio._get_running_loop() is self._loop:
             self._has_news.set()
         else:
@@ -41,8 +44,9 @@ class Feed:
 
     async def make_room(self) -> None:
         # On another loop, ours may be blocked waiting for this very call.
-        while len(self._unread) > BACKLOG and asyncio.get_running_loop() is self._loop:
-            await anyio.sleep(0.005)
+        if len(self._unread) > BACKLOG and asyncio.get_running_loop() is self._loop:
+            self._waiting.append(room := self._loop.create_future())
+            await room
 
     def close(self) -> None:
         self._closed = True
@@ -51,21 +55,30 @@ class Feed:
     async def deliver(self) -> None:
         """Returns once it is closed and all is read."""
         leave_any_chat()
+        awaits = is_async(self._callback)
         while self._unread or not self._closed:
             if not self._unread:
-                await self._has_news.wait()
-                self._has_news.clear()
-            elif is_async(self._callback):
-                await self._deliver_one(self._unread.popleft())
+                await self._sleep()
             else:
-                await call(self._deliver_all)
+                await (self._await_all() if awaits else call(self._deliver_all))
+            while self._waiting and len(self._unread) <= BACKLOG:
+                if not (room := self._waiting.popleft()).done():
+                    room.set_result(None)
         self.drained.set()
 
-    async def _deliver_one(self, event: BaseEvent) -> None:
-        try:
-            await call(self._callback, _own_copy(event))
-        except Exception:
-            _report(event)
+    async def _sleep(self) -> None:
+        self._is_asleep = True
+        if not self._unread:  # another thread may have put one just now
+            await self._has_news.wait()
+        self._has_news.clear()
+
+    async def _await_all(self) -> None:
+        for _ in range(len(self._unread)):
+            event = self._unread.popleft()
+            try:
+                await self._callback(_own_copy(event))
+            except Exception:
+                _report(event)
 
     def _deliver_all(self) -> None:
         """One crossing to a thread serves every event that waits."""

@@ -42,11 +42,11 @@ async def call_model(client: Client, agent: str, request: ModelRequest, cache: A
     parts = {"messages": request.messages, "output_type": request.output_schema, "agent": agent}
     if place.chat.journal.is_stored:
         parts |= client._models.identity(request)
-    with place.moved(tally=Tally(place.tally)) as inside:
-        recorded = await perform("model", agent, parts, work)
+    before = len(place.tally.calls)
+    recorded = await perform("model", agent, parts, work)
     if live:
         return live[0]
-    calls = inside.tally.calls
+    calls = place.tally.calls[before:]  # a replay never waits, so these are its own
     return ModelReply(usage=calls[-1][1] if calls else Usage(""), **copied(recorded))
 
 

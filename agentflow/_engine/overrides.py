@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable
 from functools import cache
+from types import MethodType
 from typing import Any, TypeVar
 
 from .._services.bridge import call
@@ -25,13 +26,13 @@ def stock_methods(cls: C) -> C:
 def own_method(agent: object, name: str) -> Callable[..., Any] | None:
     """The user's version of exactly this method, from a subclass or a patch, if there is one."""
     method = getattr(agent, name, None)
-    is_stock = getattr(method, "__func__", None) in _stock and getattr(method, "__self__", None) is agent
-    return None if is_stock else method
+    return None if type(method) is MethodType and method.__self__ is agent and method.__func__ in _stock else method
 
 
 def override(agent: object, name: str) -> Callable[..., Any] | None:
     """An async chat prefers the `a_` twin, and falls back to the plain one."""
-    return (own_method(agent, _async_twin(name)) if current().is_async else None) or own_method(agent, name)
+    twin = own_method(agent, _async_twin(name))
+    return twin if twin and current().is_async else own_method(agent, name)
 
 
 @cache

@@ -87,7 +87,8 @@ class QueuePass:
                 else:
                     if chat.parent is None:
                         record_start(chat, entry)
-                    result = await self._within_time(chat, entry, self._context(index, results))
+                    talk = self._converse if entry.timeout is None else self._within_time
+                    result = await talk(chat, entry, self._context(index, results))
         except CONTROL_ERRORS:
             raise
         except Exception as error:
@@ -124,8 +125,6 @@ class QueuePass:
         return context
 
     async def _within_time(self, chat: Chat, entry: Entry, context: dict[str, Any]) -> ChatResult:
-        if entry.timeout is None:
-            return await self._converse(chat, entry, context)
         with anyio.move_on_after(entry.timeout), sparing_the_caller():
             return await self._converse(chat, entry, context)
         raise ChatTimeout(f"Chat {entry.chat_id!r} ran past its timeout of {entry.timeout:g} s.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from .._services.bridge import is_async
@@ -46,27 +46,25 @@ async def generate_reply(
         if entry.get("ignore_async_in_sync_chat") and not current().is_async and is_async(entry["reply_func"]):
             continue
         if matches(entry["trigger"], sender):
-            is_final, reply = await _try(agent, entry, entries, read, sender)
-            if is_final:
-                return reply
+            outcome = await _try(agent, entry, entries, read, sender)
+            if not (isinstance(outcome, (tuple, list)) and len(outcome) == 2):
+                name = getattr(entry["reply_func"], "__name__", repr(entry["reply_func"]))
+                raise TypeError(f"The reply function {name} must return (final, reply), not {outcome!r:.80}.")
+            if outcome[0]:
+                return outcome[1]
     return _default_reply(agent)
 
 
-async def _try(
+def _try(
     agent: Participant, entry: ReplyEntry, entries: Collection[ReplyEntry], messages: list[Message], sender: Any
-) -> Reply:
+) -> Awaitable[Any]:
     function, config = entry["reply_func"], entry["config"]
     stock = _stock_replies.get(id(function))
     if stock is None:
-        outcome = await call_user(function, agent, messages=messages, sender=sender, config=config)
-    elif (method := override(agent, stock.__name__)) and not _is_registered(method, entries):
-        outcome = await call_user(method, messages=messages, sender=sender, config=config)
-    else:
-        outcome = await stock(agent, messages, sender, config)
-    if not (isinstance(outcome, tuple | list) and len(outcome) == 2):
-        name = getattr(function, "__name__", repr(function))
-        raise TypeError(f"The reply function {name} must return (final, reply), not {outcome!r:.80}.")
-    return outcome[0], outcome[1]
+        return call_user(function, agent, messages=messages, sender=sender, config=config)
+    if (method := override(agent, stock.__name__)) and not _is_registered(method, entries):
+        return call_user(method, messages=messages, sender=sender, config=config)
+    return stock(agent, messages, sender, config)
 
 
 def _is_registered(method: Any, entries: Collection[ReplyEntry]) -> bool:
@@ -90,7 +88,9 @@ def matches(trigger: Any, sender: Any) -> bool:
     if trigger is None:
         return sender is None
     if isinstance(trigger, list):
-        return any(matches(part, sender) for part in trigger)
+        # The first test settles the trigger of every stock reply function, `[Agent, None]`.
+        is_its_class = bool(trigger) and isinstance(trigger[0], type) and trigger[0] in type(sender).__mro__
+        return is_its_class or any(matches(part, sender) for part in trigger)
     if isinstance(trigger, type):
         # The first test spares a slow check against a protocol.
         return trigger in type(sender).__mro__ or isinstance(sender, trigger)

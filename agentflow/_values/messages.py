@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 Message = dict[str, Any]
 T = TypeVar("T")
@@ -10,14 +10,14 @@ T = TypeVar("T")
 
 def copied(value: T) -> T:
     """A copy of nested dicts, lists and sets. Other objects, such as images or clients, are shared."""
-    kind = type(value)
-    if kind is dict:
-        return cast(T, {k: v if type(v) is str else copied(v) for k, v in cast(Message, value).items()})
-    if kind is list:
-        return cast(T, [copied(item) for item in cast(list[Any], value)])
-    if kind is set:
-        return cast(T, set(cast(set[Any], value)))
-    return value
+    made: Any = value
+    if type(value) is dict:
+        made = {key: item if type(item) is str else copied(item) for key, item in made.items()}
+    elif type(value) is list:
+        made = [copied(item) for item in made]
+    elif type(value) is set:
+        made = set(made)
+    return made  # type: ignore[no-any-return]
 
 
 def as_message(message: Any) -> Message:

@@ -1,4 +1,7 @@
 import asyncio
+import heapq
+import itertools
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -6,7 +9,7 @@ from hypothesis import strategies as st
 
 from agentflow import BudgetExceeded, ChatResult
 from agentflow._engine.graph import Graph, Progress
-from agentflow._engine.scheduler import BLOCKED, Scheduler, Suspended, run_together
+from agentflow._engine.scheduler import BLOCKED, STARTS_PER_ROUND, Scheduler, Suspended, run_together
 
 
 @st.composite
@@ -121,3 +124,44 @@ async def test_only_a_control_error_lets_the_other_jobs_finish(error, others_fin
         await run_together([slow, fail, fail])
     assert caught.value is error
     assert bool(finished) == others_finish
+
+
+def test_the_longest_chain_first_is_on_average_no_slower_than_queue_order():
+    def seconds(graph, durations, limit):
+        progress, running, now = Progress(graph), [], 0
+        while True:
+            while len(running) < limit and (chat := progress.take()) is not None:
+                heapq.heappush(running, (now + durations[chat], chat))
+            if not running:
+                return now
+            now, chat = heapq.heappop(running)
+            progress.finish(chat, "done")
+
+    ours = in_queue_order = 0
+    for seed, limit in itertools.product(range(20), (4, 8, 16)):
+        chance = Random(seed)
+        needs = [tuple(chance.sample(range(chat), min(chat, chance.randint(0, 3)))) for chat in range(200)]
+        graph, durations = Graph("graph", range(200), needs), [chance.randint(50, 350) for _ in needs]
+        ours += seconds(graph, durations, limit)
+        graph.height = [0] * 200
+        in_queue_order += seconds(graph, durations, limit)
+    assert ours < in_queue_order
+
+
+@pytest.mark.anyio
+async def test_other_tasks_get_turns_while_many_chats_start():
+    started, seen = [], []
+
+    async def run_chat(chat, skip, results):
+        started.append(chat)
+        await everyone.wait()
+        return ChatResult()
+
+    everyone, graph = asyncio.Event(), Graph("graph", range(200), [()] * 200)
+    running = asyncio.create_task(Scheduler(graph, run_chat, limit=200, on_error="raise").run())
+    while len(started) < 200:
+        seen.append(len(started))
+        await asyncio.sleep(0)
+    everyone.set()
+    await running
+    assert max(after - before for before, after in itertools.pairwise([*seen, 200])) == STARTS_PER_ROUND

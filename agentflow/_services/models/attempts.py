@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from .apis import APIS, Answer
 from .drafts import Draft, warn_once
 from .exchange import Exchange
 from .failures import Failure
-from .limits import LONGEST_WAIT, allowance_of, pace_of
+from .limits import LONGEST_WAIT, Allowance, allowance_of, pace_of
 from .prices import Price, price_of, warn_unpriced
 from .targets import Target
 from .trimming import estimate
@@ -57,9 +57,11 @@ class Sending:
                     tokens += MEDIA_TOKENS - _image_bytes(part)
         return tokens
 
-    async def attempt(self) -> ModelReply:
-        if (allowance := allowance_of(self._target)) is None:
-            return await self._at_the_servers_pace()
+    def attempt(self) -> Awaitable[ModelReply]:
+        allowance = allowance_of(self._target)
+        return self._at_the_servers_pace() if allowance is None else self._within(allowance)
+
+    async def _within(self, allowance: Allowance) -> ModelReply:
         # Providers also count the output limit until they know better.
         expected = used = estimate([self._draft.messages, self._draft.tools]) + (self._quote.output_limit or 0)
         await allowance.enter(expected, self._target.timeout)

@@ -108,13 +108,19 @@ class _ListedPrice(Price):
         self.context_window = model.context_window
         self._model = model
         self._tiers = {id(prices): _tiers_of(prices) for prices in _still_possible(model)}
+        every = [rates for tiers in self._tiers.values() for rates in tiers]
+        self._only = every[0] if len(every) == 1 else None
 
     def cost(self, usage: Usage) -> float:
+        if self._only is not None:
+            return self._only.cost(usage)
         prices = self._model.get_prices(datetime.now(UTC))
         tiers = self._tiers.get(id(prices)) or _tiers_of(prices)
         return next(rates for rates in tiers if usage.prompt_tokens > rates.above).cost(usage)
 
     def ceiling(self, input_tokens: int, output_tokens: int) -> float:
+        if self._only is not None:
+            return self._only.ceiling(input_tokens, output_tokens)
         reachable = (rates for tiers in self._tiers.values() for rates in tiers if input_tokens > rates.above)
         return max(rates.ceiling(input_tokens, output_tokens) for rates in reachable)
 

@@ -11,11 +11,12 @@ from ..._values.calls import CallWatcher, ModelReply, ModelRequest
 from ..._values.errors import ConfigError, ModelError, ModelRefusal
 from .. import bridge
 from ..single_flight import single_flight
+from .identities import identity_of
+from .targets import Target, own_limit, target_of
 from .templates import filled
 
 if TYPE_CHECKING:
     from .custom import CustomTarget
-    from .targets import Target
 
     _AnyTarget = Target | CustomTarget
     _Ask = Callable[[Target, ModelRequest, CallWatcher], Awaitable[ModelReply]]
@@ -67,7 +68,6 @@ class Models:
     async def unpriced(self) -> list[str]:
         """The models whose cost has no known ceiling."""
         from .prices import price_of
-        from .targets import Target
 
         return [
             target.model
@@ -107,8 +107,6 @@ class Models:
         return self._checked
 
     def _target(self, index: int, config: dict[str, Any]) -> _AnyTarget:
-        from .targets import target_of
-
         if (name := _client_name(config)) is None:
             return target_of(config)
         if index not in self._clients:
@@ -129,8 +127,6 @@ class Models:
         )
 
     def _identity(self, index: int, request: ModelRequest) -> dict[str, Any]:
-        from .identities import identity_of
-
         return identity_of(self._request_for(index, request), request.messages)
 
     async def _cached(
@@ -142,7 +138,6 @@ class Models:
         compute: Callable[[], Awaitable[ModelReply]],
     ) -> ModelReply:
         from ..caching import through_cache
-        from .targets import own_limit
 
         identities = [self._identity(index, request) for index in indexes]
         messages = self._request_for(indexes[0], request).messages
@@ -207,10 +202,14 @@ class Models:
         return await reply_of(order[-1])
 
 
-async def _answer(target: _AnyTarget, request: ModelRequest, watcher: CallWatcher) -> ModelReply:
+def _answer(target: _AnyTarget, request: ModelRequest, watcher: CallWatcher) -> Awaitable[ModelReply]:
     if hasattr(target, "ask"):
-        return await target.ask(request, watcher)
-    ask = _ask or await single_flight("import the model client", partial(bridge.in_thread, _import_client))
+        return target.ask(request, watcher)
+    return (_ask or _ask_first)(target, request, watcher)
+
+
+async def _ask_first(target: Target, request: ModelRequest, watcher: CallWatcher) -> ModelReply:
+    ask = await single_flight("import the model client", partial(bridge.in_thread, _import_client))
     return await ask(target, request, watcher)
 
 
