@@ -148,13 +148,16 @@ class Database:
                 return
             if _open.get(self.location) is self:
                 del _open[self.location]
-        workers = [worker for worker in (self._reader, self.writer) if worker is not None]
-        for worker in workers:
-            worker.stop()
         try:
             with anyio.CancelScope(shield=True):
-                for worker in workers:
-                    await worker.stopped()
+                # In turn: if two connections close at once, each leaves SQLite's log for the other to fold in.
+                try:
+                    if self._reader is not None:
+                        self._reader.stop()
+                        await self._reader.stopped()
+                finally:
+                    self.writer.stop()
+                await self.writer.stopped()
         finally:
             owners.open_here.discard(self.writer.owner)
 

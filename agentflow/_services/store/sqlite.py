@@ -45,8 +45,7 @@ class SqliteDriver:
         host = _Host(self._connect, iter_chunk_size=64)
         try:
             async with host:
-                while work.wait():
-                    await host.drain(work, self.name)
+                await host.serve(work, self.name)
         finally:
             host.join()
 
@@ -106,9 +105,15 @@ class SqliteDriver:
 
 
 class _Host(aiosqlite.Connection):
-    async def drain(self, work: Work, name: str) -> None:
-        """Whole batches cross to the connection's thread, where its methods would cross for each statement."""
-        await self._execute(work.drain, _Connection(self._conn, name))  # type: ignore[no-untyped-call]
+    async def serve(self, work: Work, name: str) -> None:
+        """All the work is done on the connection's thread, where its methods would cross for each statement."""
+        connection = _Connection(self._conn, name)
+
+        def until_closed() -> None:
+            while work.wait():
+                work.drain(connection)
+
+        await self._execute(until_closed)  # type: ignore[no-untyped-call]
 
     def join(self) -> None:
         """After a failed connect, its thread still reports to the loop, which must not close before then."""
