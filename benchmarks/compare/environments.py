@@ -41,6 +41,7 @@ class Entrant:
 
 
 OURS = Entrant("agentflow", "ours", "agentflow", stored=True)
+IN_QUEUE_ORDER = replace(OURS, name="queue order", module="queue_order")
 SOCKETS = Entrant("sockets", "sockets", "agentflow")
 AG2 = Entrant("ag2-classic", "ag2", "ag2")
 LANGGRAPH = Entrant("langgraph", "lang_graph", "langgraph")

@@ -109,7 +109,7 @@ def _ratios(cells: list[Cell]) -> Iterator[list[str]]:
     for name in ("chains", "random"):
         rows.append((f"{name}: our time / critical path", ours(name), ideals.get(name), "at most", 1.05))
     for name in ("chains-limited", "random-limited"):
-        rows.append((f"{name}: our time / queue order's", ours(name), best(name, _is_floor), "at most", 1))
+        rows.append((f"{name}: our time / queue order's", ours(name), best(name, "queue order".__eq__), "at most", 1))
     for shape in SHAPES:
         for what, figure in (("time", "wall"), ("added memory", "growth")):
             small, large = ours(f"{shape}-small", figure), ours(f"{shape}-large", figure)

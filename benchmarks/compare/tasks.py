@@ -81,7 +81,8 @@ async def graphs(contestant: Base, task: Task, _: AsyncExitStack) -> Figures:
     async def one_after_another() -> None:
         for graph in task["graphs"]:
             nodes = [Node(opening(number, wait), needed) for number, (wait, needed) in enumerate(graph)]
-            await contestant.graph(nodes, task["limit"])
+            for limit in task["limits"]:
+                await contestant.graph(nodes, limit)
 
     await _chats(contestant, 1, 0)
     return await _timed(one_after_another())

@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any
 
-from environments import AG2, LANGGRAPH, OURS, PEERS, SOCKETS, TUNABLE, Entrant
+from environments import AG2, IN_QUEUE_ORDER, LANGGRAPH, OURS, PEERS, SOCKETS, TUNABLE, Entrant
 from script import CALLS
 
 Graph = list[tuple[int, list[int]]]
@@ -39,10 +39,10 @@ def workloads(*, quick: bool, tuned: tuple[Entrant, ...]) -> list[Workload]:
         Workload("chats", many, calls, (OURS, SOCKETS, *tuned, *PEERS)),
         Workload("tls", many, calls, (OURS, SOCKETS, *tuned), tls=True),
         Workload("stream", many | {"stream": True}, calls, (OURS, SOCKETS, *tuned), tls=True),
-        _graphs("chains", chains, None, (OURS, SOCKETS, LANGGRAPH, AG2)),
-        _graphs("random", randoms, None, (OURS, SOCKETS, LANGGRAPH)),
-        _graphs("chains-limited", chains, 3, (OURS, SOCKETS)),
-        _graphs("random-limited", randoms, size // 12, (OURS, SOCKETS)),
+        _graphs("chains", chains, [None], (OURS, SOCKETS, LANGGRAPH, AG2)),
+        _graphs("random", randoms, [None], (OURS, SOCKETS, LANGGRAPH)),
+        _graphs("chains-limited", chains, [2, 3], (OURS, IN_QUEUE_ORDER)),
+        _graphs("random-limited", randoms, [size // 12], (OURS, IN_QUEUE_ORDER)),
         *(
             Workload(f"{shape}-{label}", {"kind": "entries", "shape": shape, "count": count}, 0, (OURS,))
             for shape in SHAPES
@@ -53,9 +53,11 @@ def workloads(*, quick: bool, tuned: tuple[Entrant, ...]) -> list[Workload]:
     ]
 
 
-def _graphs(name: str, graphs: list[Graph], limit: int | None, entrants: tuple[Entrant, ...]) -> Workload:
-    task = {"kind": "graphs", "graphs": graphs, "limit": limit}
-    return Workload(name, task, CALLS + sum(map(len, graphs)), entrants, ideal=sum(map(critical_path, graphs)))
+def _graphs(name: str, graphs: list[Graph], limits: list[int | None], entrants: tuple[Entrant, ...]) -> Workload:
+    """Each graph under each limit, one after another."""
+    task = {"kind": "graphs", "graphs": graphs, "limits": limits}
+    ideal = sum(map(critical_path, graphs)) if limits == [None] else None
+    return Workload(name, task, CALLS + len(limits) * sum(map(len, graphs)), entrants, ideal=ideal)
 
 
 def four_chains(slow: int, fast: int) -> Graph:

@@ -1,7 +1,6 @@
 """No framework and no HTTP library: the floor. It handles no errors and stores nothing."""
 
 import asyncio
-import heapq
 import json
 import os
 import ssl
@@ -45,20 +44,13 @@ class Contestant(Base):
                 said.append("".join(pieces))
 
     async def graph(self, nodes, limit):
-        """Each chat starts when its prerequisites have ended. Under a limit, the first in the queue goes first."""
-        unmet = {number: set(node.prerequisites) for number, node in enumerate(nodes)}
-        ready, running = [], {}
-        while unmet or ready or running:
-            for number in [number for number, needed in unmet.items() if not needed]:
-                heapq.heappush(ready, number)
-                del unmet[number]
-            while ready and len(running) < (limit or len(nodes)):
-                number = heapq.heappop(ready)
-                running[asyncio.create_task(self.chat(nodes[number].opening, 1))] = number
-            ended, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-            numbers = {running.pop(task) for task in ended}
-            for needed in unmet.values():
-                needed -= numbers
+        async def run(node):
+            for earlier in node.prerequisites:
+                await tasks[earlier]
+            await self.chat(node.opening, 1)
+
+        tasks = [asyncio.create_task(run(node)) for node in nodes]
+        await asyncio.gather(*tasks)
 
 
 async def _reply(reader):
