@@ -4,6 +4,7 @@ import asyncio
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import httpx
 import pytest
@@ -172,3 +173,55 @@ def test_threads_with_loops_of_their_own_share_a_limit():
         vendor.otherwise = answer
         replies = list(pool.map(lambda _: asyncio.run(ask(vendor.config(max_in_flight=1))), range(18)))
     assert {reply.message["content"] for reply in replies} == {"alone"}
+
+
+def refusing(headers, **more):
+    first, second = Server(rate=0, burst=0, headers=headers), Server()
+    return first, second, [first.config(**more), second.config(model="fallback")]
+
+
+@pytest.mark.parametrize(
+    ("headers", "more", "seconds"),
+    [
+        ({"retry-after": "20"}, {"max_retries": 0}, 1),
+        ({"retry-after": "20"}, {"max_retries": 0, "filter_func": lambda **_: True}, 1),
+        ({"retry-after": "1"}, {}, 5),
+        (None, {}, 4),
+    ],
+)
+def test_an_entry_that_refuses_everything_holds_a_call_no_longer_than_its_retries(run, headers, more, seconds):
+    _, second, configs = refusing(headers, **more)
+    assert run(chats(configs, 30, calls=2)) == [None] * 30
+    assert len(second.accepted) == 60 and second.accepted[-1] < seconds
+
+
+def test_a_paused_entry_is_skipped_past_those_who_wait_for_it_and_is_tried_again_later(run):
+    async def main():
+        alone = asyncio.gather(*(ask(first.config(requests_per_minute=30)) for _ in range(4)))
+        await asyncio.sleep(5)
+        await ask(configs)
+        first.rate = first.burst = 100
+        await alone
+        return (await ask(configs)).config_index
+
+    first, second, configs = refusing({"retry-after": "20"}, max_retries=0, requests_per_minute=30)
+    assert (run(main()), [round(moment) for moment in second.accepted]) == (0, [5])
+
+
+def test_a_stated_rate_holds_after_a_pause(run):
+    server = Server(headers={"retry-after": "5"})
+    server.tokens = 0
+    assert run(chats(server.config(requests_per_minute=120), 12)) == [None] * 12
+    assert min(later - earlier for earlier, later in pairwise(server.accepted)) > 0.39
+
+
+@pytest.mark.parametrize(("header", "most_open"), [("X-Title", 1), ("Ocp-Apim-Subscription-Key", 5)])
+def test_only_another_key_makes_another_account(run, header, most_open):
+    async def main():
+        await asyncio.gather(
+            *(ask(server.config(max_in_flight=1, default_headers={header: f"agent{n}"})) for n in range(5))
+        )
+
+    server = Server()
+    run(main())
+    assert server.most_open == most_open

@@ -131,3 +131,21 @@ def test_a_bare_error_in_the_middle_of_a_stream():
     first = wire("gemini", True).partition(b"\r\n\r\n")[0]
     with pytest.raises(Failure, match="busy"):
         read("gemini", first, b'\n\n{\n  "error": {\n "code": 503, "message": "busy"}\n}\n')
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        b'{"error": {"code": 500, "message": "boom"}}',
+        b'error: {"code": 500, "message": "boom"}',
+        b"error: boom",
+        b'event: error\ndata: {"message": "boom"}',
+        b"data: boom\nevent:error",
+        b'data: {"type": "error", "message": "boom"}',
+        b"Internal Server Error: boom",
+    ],
+)
+def test_an_error_is_not_undone_by_an_orderly_end(report):
+    with pytest.raises(Failure, match="boom") as caught:
+        read("chat", deltas({"content": "The answer is"}).replace(b"data: [DONE]", report + b"\n\ndata: [DONE]"))
+    assert caught.value.retry

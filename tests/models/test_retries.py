@@ -52,6 +52,14 @@ def no_backoff(monkeypatch):
         (error(500, "Context size has been exceeded."), ContextOverflow, 1),
         (error(413), ContextOverflow, 1),
         (error(400, code="content_filter"), ModelRefusal, 1),
+        (error(400, "Your prompt was flagged as violating our policy", code="invalid_prompt"), ModelRefusal, 1),
+        (error(403, "This model requires moderation. Your input was flagged", headers={}), ModelRefusal, 1),
+        (error(400, "Invalid schema for function 'flagged_by_content_filter'"), ModelError, 1),
+        (
+            error(400, code="tool_use_failed", failed_generation='"prompt was flagged" insufficient_quota'),
+            ModelError,
+            3,
+        ),
         (error(200, code=502), ModelUnavailable, 3),
         (error(200, code=402), ModelAccessDenied, 1),
         (error(200, type="invalid_request_error"), ModelError, 1),
@@ -120,6 +128,15 @@ async def test_a_reply_that_stalls_or_never_ends(limits, then, kind, words):
         vendor.otherwise = Raw(dripping(vendor, ONE_WORD, then), kind=EVENTS)
         await ask(vendor.config(max_retries=0, **limits), watcher=watcher)
     assert watcher.log == ["starting", "possibly billed"]
+
+
+@pytest.mark.parametrize(("timeout", "for_the_body"), [(60, 0.1), (0.5, 60)])
+async def test_an_errors_status_stands_though_its_body_stalls(monkeypatch, timeout, for_the_body):
+    monkeypatch.setattr(exchange, "ERROR_BODY_SECONDS", for_the_body)
+    with Vendor("openai") as vendor, pytest.raises(ModelAccessDenied):
+        vendor.otherwise = Raw(dripping(vendor, b'{"error":'), 401)
+        await ask(vendor.config(timeout=timeout))
+    assert len(vendor.seen) == 1
 
 
 async def test_a_finished_stream_that_stays_open_is_whole(monkeypatch):

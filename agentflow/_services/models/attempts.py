@@ -32,7 +32,10 @@ TOOL_PROMPT_TOKENS = 1024
 class Sending:
     """A draft as a request body, which may be attempted more than once."""
 
-    def __init__(self, target: Target, draft: Draft, price: Price | None, watcher: CallWatcher) -> None:
+    def __init__(
+        self, target: Target, draft: Draft, price: Price | None, watcher: CallWatcher, has_fallback: bool = False
+    ) -> None:
+        self._has_fallback = has_fallback
         self._target, self._draft, self._price, self._watcher = target, draft, price, watcher
         self._api = APIS[draft.quirks.api]
         self._choices = draft.parameters.get("n") or draft.parameters.get("candidate_count") or 1
@@ -62,6 +65,8 @@ class Sending:
         return self._at_the_servers_pace() if allowance is None else self._within(allowance)
 
     async def _within(self, allowance: Allowance) -> ModelReply:
+        if self._has_fallback:
+            pace_of(self._target).raise_if_not_worth_waiting(self._target.max_retries)
         # Providers also count the output limit until they know better.
         expected = used = estimate([self._draft.messages, self._draft.tools]) + (self._quote.output_limit or 0)
         await allowance.enter(expected, self._target.timeout)
@@ -77,7 +82,7 @@ class Sending:
 
     async def _at_the_servers_pace(self) -> ModelReply:
         pace = pace_of(self._target)
-        ticket = await pace.enter(self._target.max_retries)
+        ticket = await pace.enter(self._target, has_fallback=self._has_fallback)
         try:
             reply = await self._watched()
         except BaseException as error:

@@ -20,6 +20,7 @@ from .targets import Target
 from .transport import open_response
 
 MAX_ERROR_BYTES = 2**16
+ERROR_BODY_SECONDS = 2.0
 LINGER_SECONDS = 1.0
 """How long to wait for the body to close after a stream's last event. A connection is reused only if it does."""
 STALE_SECONDS = 1.0
@@ -73,6 +74,8 @@ class Exchange:
     def _after_deadline(self) -> Answer:
         if self._reader is not None and self._reader.ended:
             return self._reader.answer()
+        if (response := self._response) is not None and response.status_code >= 300:
+            raise from_status(response.status_code, response.headers, b"")
         if self._scope.deadline < self._deadline:
             raise Failure(f"its stream was silent for {self._target.idle_timeout:g} s (`idle_timeout`).", ModelTimeout)
         raise Failure(f"it gave no whole reply within {self._target.timeout:g} s (`timeout`).", ModelTimeout)
@@ -159,7 +162,7 @@ class Exchange:
 async def _start_of(chunks: AsyncGenerator[bytes]) -> bytes:
     """As much of an error's body as is worth reading. Its status stands even if the rest never comes."""
     body = b""
-    with suppress(httpx.RequestError):
+    with anyio.move_on_after(ERROR_BODY_SECONDS), suppress(httpx.RequestError):
         async for chunk in chunks:
             body += chunk
             if len(body) > MAX_ERROR_BYTES:

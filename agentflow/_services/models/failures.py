@@ -25,7 +25,11 @@ _OVERFLOW = re.compile(
     r"|prompt is too long|input token count|number of tokens allowed|prompt_too_long|exceed_context_size_error"
     r"|context size has been exceeded|exceeds? (the )?context (window|limit)"
 )
-_REFUSED = re.compile(r"content_filter|content_policy_violation|moderation|flagged")
+_REFUSED = re.compile(
+    r'"(code|type)": "(content_filter|content_policy_violation|moderation_blocked)"|prompt was flagged'
+)
+_MODERATED = re.compile(r"moderation|flagged")
+_MODELS_OWN_WORDS = re.compile(r'"failed_generation": "(?:[^"\\]|\\.)*+"')
 _STATUS_BY_NAME = {
     "rate_limit": 429,
     "resource_exhausted": 429,
@@ -108,13 +112,13 @@ def prose_of(body: bytes) -> str:
 
 
 def _classified(status: int, payload: Any) -> Failure:
-    details = json.dumps(payload, ensure_ascii=False).lower()
+    details = _MODELS_OWN_WORDS.sub("", json.dumps(payload, ensure_ascii=False).lower())
     kind: type[ModelError] = ModelError
     if _SPENT.search(details):
         kind = ModelAccessDenied
     elif status == 413 or (status != 429 and _OVERFLOW.search(details)):
         kind = ContextOverflow
-    elif status in (400, 403) and _REFUSED.search(details):
+    elif (status in (400, 403) and _REFUSED.search(details)) or (status == 403 and _MODERATED.search(details)):
         kind = ModelRefusal
     elif status in (401, 402, 403):
         kind = ModelAccessDenied

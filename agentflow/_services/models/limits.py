@@ -45,7 +45,7 @@ def backoff(failures: int) -> float:
 
 @dataclass(slots=True)
 class _Line:
-    """The calls that wait on one loop. Only the first watches the gate."""
+    """The calls of one kind that wait on one loop. Only the first watches the gate."""
 
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -55,7 +55,7 @@ class _Line:
 class _Gate:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._lines: dict[asyncio.AbstractEventLoop, _Line] = {}
+        self._lines: dict[tuple[asyncio.AbstractEventLoop, Hashable], _Line] = {}
         self._in_flight = 0
         self._last_exit = monotonic()
 
@@ -63,13 +63,12 @@ class _Gate:
     def is_forgettable(self) -> bool:
         return not self._in_flight and not self._lines and monotonic() - self._last_exit > 2 * LONGEST_WAIT
 
-    async def _queue(self, admit: Callable[[float], float]) -> None:
+    async def _queue(self, admit: Callable[[float], float], kind: Hashable = None) -> None:
         """`admit` lets the call in and returns 0, or returns the seconds until it is worth asking again."""
-        loop = asyncio.get_running_loop()
         with self._lock:
             if not self._lines and admit(monotonic()) <= 0:
                 return
-            line = self._lines.setdefault(loop, _Line())
+            line = self._lines.setdefault(key := (asyncio.get_running_loop(), kind), _Line())
             line.length += 1
         try:
             async with line.turn:
@@ -84,12 +83,12 @@ class _Gate:
             with self._lock:
                 line.length -= 1
                 if not line.length:
-                    del self._lines[loop]
+                    del self._lines[key]
 
     def _exit(self) -> None:
         self._in_flight -= 1
         self._last_exit = monotonic()
-        for loop, line in self._lines.items():
+        for (loop, _), line in self._lines.items():
             with suppress(RuntimeError):  # that loop has closed
                 loop.call_soon_threadsafe(line.changed.set)
 
@@ -152,15 +151,23 @@ class Pace(_Gate):
         self._rate = self._rate_before = math.inf
         self._measured: float | None = None
         self._next = self._paused_until = 0.0
-        self._round = self._started = self._fruitless_rounds = 0
+        self._round = self._started = self._fruitless_rounds = self._last_served_round = 0
         self._round_began = self._last_progress = monotonic()
         self._refusal: Failure | None = None
 
-    async def enter(self, max_retries: int) -> Ticket:
-        arrived = self._round
+    def raise_if_not_worth_waiting(self, max_retries: int) -> None:
+        """For a call with a fallback. Each refusal since the last success counts against it, whoever met it."""
+        refusals = max(1, self._round - self._last_served_round)
+        if (refusal := self._refusal) and refusals > max_retries and self._paused_until > monotonic():
+            raise _given_up(refusal)
+
+    async def enter(self, target: Target, *, has_fallback: bool) -> Ticket:
+        arrived, max_retries = self._round, target.max_retries
         tickets = []
 
         def admit(now: float) -> float:
+            if self._refusal and has_fallback:
+                self.raise_if_not_worth_waiting(max_retries)
             if self._refusal and min(self._fruitless_rounds, self._round - arrived) > max_retries + EXTRA_ROUNDS:
                 patience = OUTAGE_SECONDS if self._refusal.delay is None else BROKEN_PROMISE_SECONDS
                 if now - self._last_progress > patience:
@@ -168,7 +175,9 @@ class Pace(_Gate):
             if (due := max(self._next, self._paused_until)) > now:
                 return due - now
             if self._rate < math.inf:
-                self._next = max(due, now - CATCH_UP_SECONDS) + 1 / self._rate
+                # Calls that passed the stated limit during a pause have piled up here, so it holds again.
+                stated = (target.limits and target.limits.requests_per_minute) or math.inf
+                self._next = max(due, now - CATCH_UP_SECONDS) + 1 / min(self._rate, stated / 60)
             elif now - self._round_began > 1:
                 self._round_began, self._started = now, 0
             tickets.append(Ticket(self._round, self._started, now))
@@ -176,7 +185,8 @@ class Pace(_Gate):
             self._started += 1
             return 0
 
-        await self._queue(admit)
+        # A call that may leave for its fallback must not stand behind one that will wait longer.
+        await self._queue(admit, max_retries if has_fallback else None)
         return tickets[0]
 
     def leave(self, *, served: bool) -> None:
@@ -185,7 +195,7 @@ class Pace(_Gate):
             self.served += served
             if not served or self._refusal is None:
                 return
-            self._fruitless_rounds, self._last_progress = 0, self._last_exit
+            self._fruitless_rounds, self._last_progress, self._last_served_round = 0, self._last_exit, self._round
             if not self._in_flight and not self._lines:  # with nobody left to slow, the rate is forgotten
                 self._rate, self._measured, self._refusal, self._next = math.inf, None, None, 0.0
             elif self._measured is None:  # one refusal may be chance, so the rate grows fast until there is another
@@ -221,7 +231,7 @@ class Pace(_Gate):
 
 
 def _given_up(refusal: Failure) -> Failure:
-    failure = Failure(f"it keeps refusing every call: {refusal.text}", retry=False, billed=False)
+    failure = Failure(f"it is refusing calls for their rate: {refusal.text}", retry=False, billed=False)
     failure.status = refusal.status
     return failure
 

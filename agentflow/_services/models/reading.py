@@ -9,14 +9,14 @@ from pydantic_core import from_json
 
 from .apis import Answer, Api
 from .failures import Failure, from_payload, prose_of
-from .sse import EventParser
+from .sse import ERROR, EventParser
 
 _MISSHAPEN = (KeyError, IndexError, TypeError, AttributeError, ValueError, RecursionError)
 _START_OF_BODY = 2**16
 
 
 def read_body(api: Api, data: bytes) -> Answer:
-    if data.lstrip().startswith((b"data:", b"event:", b":")):  # a stream under another content type
+    if data.lstrip().startswith((b"data:", b"event:", ERROR, b":")):  # a stream under another content type
         reader = StreamReader(api)
         reader.feed(data)
         return reader.answer()
@@ -46,12 +46,13 @@ class StreamReader:
         self.end()
         stray = b"\n".join(self._parser.stray)
         try:
-            if (body := self._collector.whole(saw_done=self._saw_done)) is not None:
+            # Some servers close a stream in good order after a bare error.
+            if b"error" not in stray.lower() and (body := self._collector.whole(saw_done=self._saw_done)) is not None:
                 return _checked(self._api.answer(body))
         except _MISSHAPEN:
             raise Failure("its stream is not in the API's format.") from None
         if stray:
-            return read_body(self._api, b"\n".join(self._parser.stray).lstrip(b": \t\v\f"))
+            return read_body(self._api, stray.lstrip(b": \t\v\f"))
         raise Failure("its stream was cut off before the end of the reply.")
 
     def _add(self, events: list[bytes]) -> list[str]:
@@ -67,7 +68,7 @@ class StreamReader:
                 if text := collector.add(_payload(data)):
                     texts.append(text)
             except _MISSHAPEN:
-                raise _unreadable(data) from None
+                raise (_reported(data.removeprefix(ERROR)) if data.startswith(ERROR) else _unreadable(data)) from None
         return texts
 
 
@@ -80,7 +81,7 @@ def _payload(data: bytes) -> Any:
         payload = payload[0]
     if payload.get("error"):
         raise from_payload(payload["error"])
-    if payload.get("object") == "error":
+    if payload.get("object") == "error" or payload.get("type") == "error":
         raise from_payload(payload)
     return payload
 
@@ -94,6 +95,15 @@ def _checked(answer: Answer) -> Answer:
     answer.model = answer.model if isinstance(answer.model, str) else None
     answer.response_id = answer.response_id if isinstance(answer.response_id, str) else None
     return answer
+
+
+def _reported(data: bytes) -> Failure:
+    try:
+        return from_payload(_payload(data))
+    except Failure as failure:
+        return failure
+    except _MISSHAPEN:
+        return from_payload(prose_of(data[:_START_OF_BODY]))
 
 
 def _unreadable(data: bytes) -> Failure:

@@ -23,10 +23,10 @@ MAX_TRIMS = 8
 MAX_EXCUSED_REFUSALS = 50
 
 
-async def ask(target: Target, request: ModelRequest, watcher: CallWatcher) -> ModelReply:
+async def ask(target: Target, request: ModelRequest, watcher: CallWatcher, has_fallback: bool) -> ModelReply:
     """Raises a `ModelError` when it gives up."""
     price = await price_of(target.model, target.endpoint.provider.seller, price_in(target.config))
-    call = _Call(target, request, price, watcher)
+    call = _Call(target, request, price, watcher, has_fallback)
     async with loop_resources():
         while True:
             try:
@@ -42,7 +42,10 @@ async def ask(target: Target, request: ModelRequest, watcher: CallWatcher) -> Mo
 
 
 class _Call:
-    def __init__(self, target: Target, request: ModelRequest, price: Price | None, watcher: CallWatcher) -> None:
+    def __init__(
+        self, target: Target, request: ModelRequest, price: Price | None, watcher: CallWatcher, has_fallback: bool
+    ) -> None:
+        self._has_fallback = has_fallback
         self._target, self._request, self._price, self._watcher = target, request, price, watcher
         self._quirks = quirks_for(target)
         self._retries = self._trims = self._excused = 0
@@ -56,7 +59,7 @@ class _Call:
         stream = self._target.config.get("stream")
         stream = self._watcher.wants_tokens if stream is None else stream
         draft = draft_for(self._target, self._quirks, self._request, stream=stream)
-        return Sending(self._target, draft, self._price, self._watcher)
+        return Sending(self._target, draft, self._price, self._watcher, self._has_fallback)
 
     def _room(self) -> int | None:
         listed = self._price.context_window if self._price else None

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .custom import CustomTarget
 
     _AnyTarget = Target | CustomTarget
-    _Ask = Callable[[Target, ModelRequest, CallWatcher], Awaitable[ModelReply]]
+    _Ask = Callable[[Target, ModelRequest, CallWatcher, bool], Awaitable[ModelReply]]
 
 _OFFERS = ("tools", "functions")
 _ABOUT_THE_CALL = frozenset({*_OFFERS, "context"})
@@ -150,15 +150,22 @@ class Models:
         return await through_cache(cache, [identities, messages], scope, compute, keep=is_worth_keeping)
 
     async def _in_turn(
-        self, targets: list[_AnyTarget], request: ModelRequest, watcher: CallWatcher, order: Sequence[int]
+        self,
+        targets: list[_AnyTarget],
+        request: ModelRequest,
+        watcher: CallWatcher,
+        order: Sequence[int],
+        more_follow: bool = False,
     ) -> ModelReply:
         earlier: list[ModelError] = []
         while True:
-            index = order[len(earlier)]
+            index, is_last = order[len(earlier)], len(earlier) + 1 == len(order)
             try:
-                reply = await _answer(targets[index], self._request_for(index, request), watcher)
+                reply = await _answer(
+                    targets[index], self._request_for(index, request), watcher, more_follow or not is_last
+                )
             except ModelError as error:
-                if isinstance(error, ModelRefusal) or len(earlier) + 1 == len(order):
+                if isinstance(error, ModelRefusal) or is_last:
                     for other in earlier:
                         error.add_note(f"Before that: {other}")
                     raise
@@ -181,7 +188,7 @@ class Models:
         from .completions import as_completion
 
         async def reply_of(index: int) -> ModelReply:
-            ask = partial(self._in_turn, targets, request, watcher, [index])
+            ask = partial(self._in_turn, targets, request, watcher, [index], index != order[-1])
             own = _cache_for(targets[index].config, cache)
             return await (ask() if own is None else self._cached(own, scope, [index], request, ask))
 
@@ -202,15 +209,17 @@ class Models:
         return await reply_of(order[-1])
 
 
-def _answer(target: _AnyTarget, request: ModelRequest, watcher: CallWatcher) -> Awaitable[ModelReply]:
+def _answer(
+    target: _AnyTarget, request: ModelRequest, watcher: CallWatcher, has_fallback: bool
+) -> Awaitable[ModelReply]:
     if hasattr(target, "ask"):
         return target.ask(request, watcher)
-    return (_ask or _ask_first)(target, request, watcher)
+    return (_ask or _ask_first)(target, request, watcher, has_fallback)
 
 
-async def _ask_first(target: Target, request: ModelRequest, watcher: CallWatcher) -> ModelReply:
+async def _ask_first(target: Target, request: ModelRequest, watcher: CallWatcher, has_fallback: bool) -> ModelReply:
     ask = await single_flight("import the model client", partial(bridge.in_thread, _import_client))
-    return await ask(target, request, watcher)
+    return await ask(target, request, watcher, has_fallback)
 
 
 def _import_client() -> _Ask:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 
+ERROR = b"error:"
+"""Opens the data of an event that reports an error, however the server marked it."""
+
 _BOM = b"\xef\xbb\xbf"
 _OTHER_FIELDS = (b":", b"event:", b"id:", b"retry:")
 _LINE_END = re.compile(rb"\r\n?")
 
 
 class EventParser:
-    """Gives each event's data. Every API that we speak repeats an event's type in there."""
+    """Gives each event's data. Every API that we speak repeats an event's type in there, unless it is an error."""
 
     def __init__(self) -> None:
         self._unfinished: list[bytes] = []
@@ -52,5 +55,9 @@ class EventParser:
     def _other_line(self, line: bytes) -> None:
         if line.startswith(b"data:"):
             self._data.append(line[5:].removeprefix(b" "))
+        elif line.startswith(ERROR):
+            self._data.insert(0, line)
+        elif line in (b"event: error", b"event:error"):
+            self._data.insert(0, ERROR)
         elif line and not line.startswith(_OTHER_FIELDS):
             self.stray.append(line)

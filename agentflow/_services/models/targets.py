@@ -41,6 +41,7 @@ NOT_PARAMETERS = CLIENT_KEYS | {
 _CREDENTIAL = re.compile(
     r"(?i)(api.?key|access_key|secret_key|secret|password|credentials|(auth|access|session)_token)$"
 )
+_NAMES_A_KEY = re.compile(r"(?i)(authorization|key|token|secret)$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +93,13 @@ def target_of(config: Mapping[str, Any]) -> Target:
         MAX_RETRIES if max_retries is None else max_retries,
         _number(config, "max_response_bytes", whole=True) or MAX_RESPONSE_BYTES,
         _limits(config),
-        hash((endpoint.base, endpoint.secrets)),
+        _account(endpoint),
     )
+
+
+def _account(endpoint: Endpoint) -> int:
+    keys = (pair for pair in (*endpoint.headers, *endpoint.query) if _NAMES_A_KEY.search(pair[0]))
+    return hash((endpoint.base, frozenset(keys)))
 
 
 def parameters_of(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -143,8 +143,6 @@ class _Collector:
             self._items.append(event["item"])
         elif kind in _ENDS:
             self._response, self.ended = event["response"], True
-        elif kind == "error":
-            raise from_payload(event)
         return None
 
     def whole(self, *, saw_done: bool) -> Json | None:
