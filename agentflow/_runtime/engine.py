@@ -27,7 +27,7 @@ class Setup:
 
 
 class Engine(Protocol):
-    """The store holds the truth, so an engine also finds, by `control.claimable`, the runs that it was not told of."""
+    """The store holds the truth, so an engine also finds there the runs that it was not told of."""
 
     @property
     def _mark(self) -> str:

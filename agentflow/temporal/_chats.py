@@ -20,10 +20,9 @@ from .._engine.scheduler import BLOCKED, Suspended, outcome_of
 from .._engine.shared_run import SharedRun
 from .._runtime.engine import Setup
 from .._runtime.results import error_from
-from .._services.store import claim_chat, control, shared
+from .._services.store import claim_chat, shared
 from .._values.errors import CONTROL_ERRORS, AgentflowError, RunBusy, RunCancelled, RunNotFound, StoreError
 from .._values.records import RunLog
-from .._values.results import ChatId
 from . import _payloads as payloads
 from ._payloads import Report, Turn
 from ._plans import Planned, Plans
@@ -104,9 +103,7 @@ class _Chat:
 
     async def run(self) -> Report:
         with self._scope, suppress(RunCancelled, RunNotFound):
-            if (planned := await self._planned()) and (
-                log := await self._claim(planned.plan.graph.ids[self._turn.chat])
-            ):
+            if (planned := await self._planned()) and (log := await self._claim(planned)):
                 try:
                     return await self._while_claimed(planned, log)
                 finally:
@@ -130,33 +127,26 @@ class _Chat:
                 await self._stop_the_run(described(error))
                 return None
 
-    async def _claim(self, chat_id: ChatId) -> RunLog | None:
+    async def _claim(self, planned: Planned) -> RunLog | None:
         """Waits for a worker that still has the chat, and for a store that is down. None if the run is not going on."""
-        force = False
+        chat_id, silence = planned.plan.graph.ids[self._turn.chat], None
+        longest = max(LEAST_SILENCE, self._chats.heartbeat_timeout)
         while True:
             with suppress(StoreError):
-                try:
-                    return await claim_chat(*self._where, chat_id, force=force)
-                except RunBusy:
+                if silence is None or silence > longest:
+                    force, silence = silence is not None, None
+                    with suppress(RunBusy):
+                        return await claim_chat(*self._where, chat_id, force=force)
                     self._may_have_ended = True
-                while True:
-                    if not await self._is_going_on():
-                        return None
-                    silence = await self._attempt.silence_of_holder(chat_id)
-                    force = silence is not None
-                    if silence is None or silence > max(LEAST_SILENCE, self._chats.heartbeat_timeout):
-                        break
-                    await anyio.sleep(POLL_SECONDS)
-                continue
-            force = False
+                if not await planned.goes_on(self._attempt):
+                    return None
+                silence = await self._attempt.silence_of_holder(chat_id)
+                if silence is not None and silence > longest:
+                    continue
             await anyio.sleep(POLL_SECONDS)
 
-    async def _is_going_on(self) -> bool:
-        state = await control.state(*self._where)
-        return state.status == "running" and not (state.is_queued or state.is_cancelling or state.error)
-
     async def _while_claimed(self, planned: Planned, log: RunLog) -> Report:
-        if not await self._is_going_on():
+        if not await planned.goes_on(self._attempt):
             return "stopped"
         chat_id = planned.plan.graph.ids[self._turn.chat]
         if self._may_have_ended and (ended := await self._attempt.ending_of(chat_id)):

@@ -10,10 +10,10 @@ from functools import cached_property
 from .._engine.claim import spec_for
 from .._engine.journal import digest
 from .._engine.lifecycle import Job, check
+from .._engine.outcomes import typed_output
 from .._engine.plan import Plan
 from .._engine.shared_run import Past
 from .._runtime.engine import Setup
-from .._runtime.results import typed_output
 from .._services.store import control, shared
 from .._values.errors import ConfigError, RunChanged
 from .._values.records import RunSpec
@@ -44,6 +44,7 @@ class Planned:
         self.stored, self.job, self.plan = stored, job, plan
         self.past = Past(plan)
         self._reading = asyncio.Lock()
+        self._known_seq = 0
 
     @cached_property
     def own(self) -> RunSpec:
@@ -65,6 +66,11 @@ class Planned:
             f"{self.difference} differ. Give the service and every worker the same code, then resume the run.",
             field="flow",
         )
+
+    async def goes_on(self, attempt: shared.Attempt) -> bool:
+        seq = await attempt.goes_on(self._known_seq)
+        self._known_seq = max(self._known_seq, seq or 0)
+        return seq is not None
 
     async def read_ancestors(self, attempt: shared.Attempt, chat: int) -> None:
         if not self.past.missing_for(chat):

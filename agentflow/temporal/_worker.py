@@ -29,8 +29,6 @@ NUDGED_AT_ONCE = 200
 IDLE_SECONDS = 10.0
 STOP_SECONDS = 5.0
 """How long leaving waits for chats that ignore their cancellation, and for a server that is down."""
-POLLS = 2
-"""A frozen worker's open polls still take tasks, and each then has to time out. So there are few."""
 
 logger = logging.getLogger("agentflow")
 
@@ -54,8 +52,9 @@ async def working(runtime: Runtime, max_chats: int | None = None) -> AsyncIterat
         activities=[chats.chat, steps.begin, steps.news, steps.finish],
         workflow_runner=UnsandboxedWorkflowRunner(),
         max_concurrent_activities=max_chats or Options().chat_limit,
-        activity_task_poller_behavior=PollerBehaviorSimpleMaximum(POLLS),
-        workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(POLLS),
+        # A frozen worker's open polls still take tasks, and each then has to time out. These are the fewest allowed.
+        activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+        workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
         max_heartbeat_throttle_interval=timedelta(seconds=engine._heartbeat_timeout / 4),
         graceful_shutdown_timeout=timedelta(seconds=setup.drain_timeout),

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from agentflow._services.store import claim_chat, claim_run, control
+from agentflow._services.store import claim_run, control
 from agentflow._values.errors import AlreadyAnswered, ConfigError, RunBusy, RunCancelled, RunNotFound
 from agentflow._values.records import Answer, ChatRecord
 from agentflow._values.results import ChatResult
@@ -176,29 +176,6 @@ async def test_reopening_queues_a_stopped_run_with_new_options(store):
             await control.reopen(store, "r", None)
     await parked(store, "waiting")
     assert [await control.reopen(store, run_id, None) for run_id in ("r", "waiting")] == [False, False]
-
-
-async def test_an_engine_that_claims_chats_can_repeat_each_step(store):
-    await control.create(store, spec(), engine="temporal")
-    assert [await control.mark_running(store, "r", None) for _ in range(2)] == [True, True]
-    log = await claim_chat(store, "r", None, 1)
-    await log.ask(question())
-    assert await log.park(["q"])
-    assert [await control.mark_waiting(store, "r", None, ["q"]) for _ in range(2)] == [True, True]
-    await control.answer(store, "r", None, "q", "yes")
-    assert await control.answered(store, "r", None, ["q"]) == {"q"}
-    assert not await control.mark_waiting(store, "r", None, ["q"])
-    await control.mark_running(store, "r", None)
-    log = await claim_chat(store, "r", None, 1)
-    log.post(ChatRecord(ChatResult(1, summary="gist", stop_reason="max_turns")))
-    await log.flush()
-    assert [await control.finish(store, "r", None, "done") for _ in range(2)] == [True, False]
-    with pytest.raises(RunBusy):
-        await log.release(None)
-    assert not await control.mark_running(store, "r", None)
-    assert await types(store) == ["run_started", "question", "run_waiting", "answer", "run_resumed", "run_ended"]
-    assert await control.outcomes(store, "r", None) == {1: ("done", "max_turns")}
-    assert (await control.recorded(store, "r", None, 1)).result.summary == "gist"
 
 
 async def test_events_come_in_pages(store):

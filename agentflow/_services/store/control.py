@@ -140,12 +140,6 @@ async def inbox(store: Store, *, scope: AnyScope = ..., limit: int = 200) -> lis
     return await store._read(lambda tx: asked.still_open(tx, str(where), where.values, check_count("limit", limit)))
 
 
-async def answered(store: Store, run_id: str, scope: str | None, question_ids: Collection[str]) -> set[str]:
-    """Those of these questions that are answered or expired."""
-    wanted = list(question_ids)
-    return await store._read(lambda tx: asked.settled(tx, runs.get(tx, run_id, scope), wanted))
-
-
 async def answer(store: Store, run_id: str, scope: str | None, question_id: str, text: str) -> None:
     """The first answer wins. Raises `AlreadyAnswered` for a later one, and if the question or its chat has ended."""
     if not isinstance(text, str):
@@ -185,10 +179,7 @@ async def reopen(
 
 
 async def mark_running(store: Store, run_id: str, scope: str | None) -> bool:
-    """For an engine that claims chats: start a queued or waiting run, with its event. False if it has ended.
-
-    This and the next two change nothing when they are repeated.
-    """
+    """For an engine that claims chats: start a queued or waiting run, with its event. False if it has ended."""
 
     def mark(tx: Transaction) -> bool:
         run = runs.get(tx, run_id, scope)
@@ -202,32 +193,3 @@ async def mark_running(store: Store, run_id: str, scope: str | None) -> bool:
         return run.state not in runs.ENDED
 
     return await store._write(mark)
-
-
-async def mark_waiting(store: Store, run_id: str, scope: str | None, question_ids: Collection[str]) -> bool:
-    """Mark a running run as waiting, with its event. False if a question is answered or expired, or the run ended."""
-    wanted = list(question_ids)
-
-    def mark(tx: Transaction) -> bool:
-        run = runs.get(tx, run_id, scope)
-        if run.state in runs.ENDED or asked.settled(tx, run, wanted):
-            return False
-        if run.state != "waiting":
-            asked.wait_for(tx, run, wanted)
-        return True
-
-    return await store._write(mark)
-
-
-async def finish(store: Store, run_id: str, scope: str | None, status: RunStatus, error: str | None = None) -> bool:
-    """Set the final status, with its event, and fence off any chat that is still claimed. False if it had ended."""
-
-    def finish(tx: Transaction) -> bool:
-        run = runs.get(tx, run_id, scope)
-        if run.state in runs.ENDED:
-            return False
-        claims.evict_all(tx, run)
-        runs.end(tx, run, status, error)
-        return True
-
-    return await store._write(finish)

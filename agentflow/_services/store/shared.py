@@ -89,6 +89,15 @@ class Attempt:
     scope: str | None
     since: int
 
+    async def goes_on(self, known_seq: int) -> int | None:
+        """The run's last `seq`; None if the attempt is over or stopping. It was going on at `known_seq`."""
+
+        def goes_on(tx: Transaction) -> int | None:
+            run = self._running(tx, known_seq)
+            return None if run is None or run.cancelling or run.error else runs.last_seq(tx, run.number)
+
+        return await self.store._read(goes_on)
+
     async def replan(self, spec: RunSpec) -> None:
         def replan(tx: Transaction) -> None:
             if run := self._running(tx):
@@ -113,13 +122,11 @@ class Attempt:
         """The chats with a new answer or expiry; None if the attempt is over. With `park` and no news, it waits."""
 
         def news(tx: Transaction) -> tuple[list[ChatId], Cursor] | None:
-            run = runs.find(tx, self.run_id, self.scope)
-            if run is None or run.state != "running" or run.cancelling or run.error is not None:
+            run = self._running(tx, known.seq)
+            if run is None or run.cancelling or run.error:
                 return None
-            sql = "SELECT chat, type FROM events WHERE run = ? AND seq > ? AND type IN ('answer', 'run_ended')"
+            sql = "SELECT chat FROM events WHERE run = ? AND seq > ? AND type = 'answer'"
             answers = tx.rows(sql, run.number, known.seq)
-            if any(kind == "run_ended" for _, kind in answers):
-                return None
             expiring = "FROM questions WHERE run = ? AND state = 'open' AND expires_at > ?"
             expired = tx.rows(f"SELECT chat {expiring} AND expires_at <= ?", run.number, known.time, tx.now)
             next_expiry = tx.value(f"SELECT min(expires_at) {expiring}", run.number, tx.now)
@@ -129,7 +136,7 @@ class Attempt:
             if waits:
                 runs.append(tx, run, RunWaiting())
                 return None
-            found = [loads(chat) for chat in {row[0] for row in (*answers, *expired)}]
+            found = [loads(chat) for (chat,) in {*answers, *expired}]
             return found, Cursor(runs.last_seq(tx, run.number), tx.now)
 
         return await self.store._write(news)
@@ -190,12 +197,12 @@ class Attempt:
     def _run(self, tx: Transaction) -> Run:
         return runs.get(tx, self.run_id, self.scope)
 
-    def _running(self, tx: Transaction) -> Run | None:
+    def _running(self, tx: Transaction, known_seq: int = 0) -> Run | None:
         run = runs.find(tx, self.run_id, self.scope)
         if run is None or run.state != "running":
             return None
         sql = "SELECT 1 FROM events WHERE run = ? AND seq > ? AND type = 'run_ended' LIMIT 1"
-        return None if tx.row(sql, run.number, self.since) else run
+        return None if tx.row(sql, run.number, max(self.since, known_seq)) else run
 
 
 def _first_failure(tx: Transaction, run: Run) -> str | None:
