@@ -191,6 +191,19 @@ async def test_a_connection_that_was_idle_too_long_is_closed(server, monkeypatch
         await eventually(lambda: (server.accepted, len(server.open)) == (2, 1))
 
 
+async def test_calls_that_wait_to_connect_take_the_connections_that_come_free(server, monkeypatch):
+    async with loop_resources():
+        first = await open_response(post(f"{server.url}/echo"))
+        monkeypatch.setattr(native, "OPENINGS_PER_ROUND", 0)
+        given_up, unlucky, *others = [asyncio.create_task(fetch(f"{server.url}/echo", body=str(n))) for n in range(5)]
+        await asyncio.sleep(0)
+        given_up.cancel()
+        await first.aread()
+        unlucky.cancel()  # it has just been handed the connection, and must pass it on
+        assert await asyncio.gather(*others) == [(200, "2"), (200, "3"), (200, "4")]
+    assert (server.accepted, len(server.seen)) == (1, 4)
+
+
 async def test_a_proxy_that_refuses_the_tunnel_gets_no_key(tls_server, trusted, monkeypatch):
     async with answering(b"HTTP/1.1 407 Who\r\ncontent-length: 0\r\n\r\n") as (url, answered):
         monkeypatch.setenv("HTTPS_PROXY", url)

@@ -28,6 +28,9 @@ NEXT_ADDRESS_SECONDS = 0.25
 LOOKUP_SECONDS = 10.0
 """How long a host's addresses are used before they are looked up again."""
 
+OPENINGS_PER_ROUND = 2
+"""Of the event loop. While it is busy, a connection comes free sooner than it could open one for every call."""
+
 _FIELD_NAME = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _NOT_IN_A_FIELD = re.compile(rb"[\0-\x08\n-\x1f\x7f]")
 
@@ -41,7 +44,8 @@ class NativeTransport(httpx.AsyncBaseTransport):
         self._proxy = httpx.URL(route.proxy) if route.proxy else None
         self._is_forwarded = self._proxy is not None and self._context is None
         self._idle: deque[Connection] = deque()
-        self._is_closed = False
+        self._waiting: deque[asyncio.Future[Connection | None]] = deque()
+        self._is_opening = self._is_closed = False
         self._addresses: list[Any] = []
         self._looked_up_at = -math.inf
 
@@ -50,7 +54,7 @@ class NativeTransport(httpx.AsyncBaseTransport):
         if self._is_forwarded:
             target, headers = b"http://%b%b" % (self._url.netloc, target), [*headers, *self._proxy_headers()]
         data = _head(request.method.encode(), target, headers) + request.content
-        connection = self._reused() or await self._connect()
+        connection = self._reused() or await self._handed_over() or await self._connect()
         try:
             await connection.request(data)
         except BaseException:
@@ -65,11 +69,11 @@ class NativeTransport(httpx.AsyncBaseTransport):
         await asyncio.sleep(0)  # sockets close in the loop's next round, and the loop may end after this
 
     def take_back(self, connection: Connection) -> None:
-        if connection.is_reusable and not self._is_closed:
+        if self._is_closed or not connection.is_reusable:
+            connection.close()
+        elif not self._answer_the_first(connection):
             connection.idle_since = monotonic()
             self._idle.append(connection)
-        else:
-            connection.close()
 
     def _reused(self) -> Connection | None:
         idle, too_old = self._idle, monotonic() - IDLE_SECONDS
@@ -80,6 +84,34 @@ class NativeTransport(httpx.AsyncBaseTransport):
                 return connection
             connection.close()
         return None
+
+    async def _handed_over(self) -> Connection | None:
+        """A connection that another call has finished with, or None when it is this call's turn to open one."""
+        loop = asyncio.get_running_loop()
+        self._waiting.append(turn := loop.create_future())
+        if not self._is_opening:
+            self._is_opening = True
+            loop.call_soon(self._let_some_open)
+        try:
+            return await turn
+        except asyncio.CancelledError:
+            if turn.done() and not turn.cancelled() and (connection := turn.result()):
+                self.take_back(connection)
+            raise
+
+    def _let_some_open(self) -> None:
+        for _ in range(OPENINGS_PER_ROUND):
+            self._answer_the_first(None)
+        self._is_opening = bool(self._waiting)
+        if self._is_opening:
+            asyncio.get_running_loop().call_soon(self._let_some_open)
+
+    def _answer_the_first(self, connection: Connection | None) -> bool:
+        while self._waiting:
+            if not (turn := self._waiting.popleft()).done():
+                turn.set_result(connection)
+                return True
+        return False
 
     async def _connect(self) -> Connection:
         connection = None
