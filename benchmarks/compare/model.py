@@ -91,6 +91,7 @@ async def serve(certificate: list[str]) -> None:
     if certificate:
         contexts.append(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
         contexts[-1].load_cert_chain(*certificate)
+        contexts[-1].num_tickets = 0  # no client here resumes a session, and tickets are dear
     loop = asyncio.get_running_loop()
     servers = [await loop.create_server(Connection, "127.0.0.1", 0, ssl=each, backlog=4096) for each in contexts]
     print(*(server.sockets[0].getsockname()[1] for server in servers), flush=True)

@@ -48,10 +48,9 @@ class Base:
 
         await asyncio.gather(*map(read, openings))
 
-    def tuned_client(self) -> object | None:
-        """What the `openai` package suggests for high concurrency, or None for the framework's own choice."""
-        if not self.tuned:
-            return None
+    def openai_client(self) -> object:
+        """When tuned, on the HTTP client that the `openai` package suggests for high concurrency."""
         from openai import AsyncOpenAI, DefaultAioHttpClient
 
-        return AsyncOpenAI(http_client=DefaultAioHttpClient())
+        # By default it gives a connection 5 s, which a busy loop does not keep to.
+        return AsyncOpenAI(timeout=600, http_client=DefaultAioHttpClient() if self.tuned else None)

@@ -10,7 +10,7 @@ from . import Base
 class Contestant(Base):
     def __init__(self, **setup):
         super().__init__(**setup)
-        client = OpenAIChatCompletionClient(MODEL, async_client=self.tuned_client())
+        client = OpenAIChatCompletionClient(MODEL, async_client=self.openai_client())
         self._agents = [Agent(client, text, name=name) for name, text in INSTRUCTIONS.items()]
 
     async def chat(self, opening):

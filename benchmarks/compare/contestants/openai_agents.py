@@ -1,7 +1,6 @@
 """OpenAI's Agents SDK: two agents, each with its input list."""
 
 from agents import Agent, OpenAIChatCompletionsModel, Runner
-from openai import AsyncOpenAI
 from script import CALLS, INSTRUCTIONS, MODEL, prompt_for
 
 from . import Base
@@ -10,7 +9,7 @@ from . import Base
 class Contestant(Base):
     def __init__(self, **setup):
         super().__init__(**setup)
-        model = OpenAIChatCompletionsModel(MODEL, self.tuned_client() or AsyncOpenAI())
+        model = OpenAIChatCompletionsModel(MODEL, self.openai_client())
         self._agents = [Agent(name=name, instructions=text, model=model) for name, text in INSTRUCTIONS.items()]
 
     async def chat(self, opening):

@@ -11,7 +11,7 @@ from . import Base
 class Contestant(Base):
     def __init__(self, **setup):
         super().__init__(**setup)
-        model = OpenAIChatModel(MODEL, provider=OpenAIProvider(openai_client=self.tuned_client()))
+        model = OpenAIChatModel(MODEL, provider=OpenAIProvider(openai_client=self.openai_client()))
         self._agents = [Agent(model, name=name, instructions=text) for name, text in INSTRUCTIONS.items()]
 
     async def chat(self, opening):
