@@ -5,30 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from .._values.errors import AgentflowError, RunChanged
+from .._values.errors import AgentflowError, RunBusy, RunChanged
 from .._values.events import RunResumed, RunStarted
-from .._values.records import RunLog, RunSpec
+from .._values.records import PlannedChat, RecordedChat, RunLog, RunSpec
 from .graph import Mode
 from .memory import Private
 from .options import Options
 from .plan import Plan
 from .run import Run
 
+if TYPE_CHECKING:
+    from .._services.store import Store
+
+READER_PATIENCE = 10.0
+
 
 async def claim(
     stack: AsyncExitStack, where: Any, run: Run, plan: Plan, replan: Callable[[Mode], Plan], source: str | None
 ) -> Plan:
     """Attach the run to its log, and return the plan in the mode that the run is stored with."""
-    from .._services.store import claim_run, open_store
+    from .._services.store import open_store
 
     store = await stack.enter_async_context(open_store(where))
-    spec = spec_of(run, plan, source)
-    with anyio.CancelScope(shield=True):
-        log = await claim_run(store, spec, unattended=run.host is not None)
+    log = await _claimed(store, spec_of(run, plan, source), unattended=run.host is not None)
     run.attach(log)
     try:
         if log.earlier is not None:
@@ -38,12 +41,32 @@ async def claim(
         if run.options.session is not None:
             run.beginning = Private(await log.session())
         if not run.is_closed:
-            run.post(RunResumed() if log.last_seq else RunStarted(chats=len(plan.entries)))
-    except BaseException:
+            started = RunStarted(run_id=run.id, chats=len(plan.entries))
+            if log.last_seq and run.feed is not None:
+                run.feed.put(started)  # this caller has not heard the first attempt's
+            run.post(RunResumed() if log.last_seq else started)
+    except BaseException as error:
+        is_cancelled = not isinstance(error, Exception) and run.is_new and run.host is None
         with anyio.CancelScope(shield=True), suppress(AgentflowError):
-            await log.release(None)
+            await log.release("cancelled" if is_cancelled else None)
         raise
     return plan
+
+
+async def _claimed(store: Store, spec: RunSpec, *, unattended: bool) -> RunLog:
+    """Callers who only read a done run back take turns."""
+    from .._services.store import claim_run, control
+
+    deadline = anyio.current_time() + READER_PATIENCE
+    while True:
+        try:
+            with anyio.CancelScope(shield=True):
+                return await claim_run(store, spec, unattended=unattended)
+        except RunBusy:
+            is_late = anyio.current_time() > deadline
+            if unattended or is_late or await control.status(store, spec.run_id, spec.scope) != "done":
+                raise
+        await anyio.sleep(0.02)
 
 
 def spec_of(run: Run, plan: Plan, source: str | None = None) -> RunSpec:
@@ -62,16 +85,19 @@ def spec_for(
 async def _take_up(run: Run, log: RunLog, earlier: RunSpec, spec: RunSpec) -> None:
     if earlier.session != spec.session:
         raise RunChanged(f"Run {run.id!r} belongs to another session. Use another run id.", field="session")
-    planned = {chat.chat_id for chat in spec.chats}
+    planned = {chat.chat_id: chat for chat in spec.chats}
     missing = [chat.chat_id for chat in earlier.chats if chat.chat_id not in planned]
     on_change = run.options.on_change
-    if missing and on_change == "raise":
-        raise RunChanged(
-            f"Run {run.id!r} has a chat {missing[0]!r}, which is not in this queue. "
-            "Use another run id, or pass on_change='rerun' or 'keep'.",
-            chat_id=missing[0],
-            field="chat_id",
-        )
+    for chat in earlier.chats if on_change == "raise" else ():
+        now = planned.get(chat.chat_id)
+        if (field := _differing_field(chat, now)) and await log.recorded(chat.chat_id) != RecordedChat():
+            what = "which is not in this queue" if now is None else f"with another {field}"
+            raise RunChanged(
+                f"Run {run.id!r} has a chat {chat.chat_id!r}, {what}. "
+                "Use another run id, or pass on_change='rerun' or 'keep'.",
+                chat_id=chat.chat_id,
+                field=field,
+            )
     adds_chats = len(planned) > len(earlier.chats) - len(missing)
     run.is_closed = log.earlier_status == "done" and on_change != "rerun" and not adds_chats
     if not run.is_closed:
@@ -79,3 +105,9 @@ async def _take_up(run: Run, log: RunLog, earlier: RunSpec, spec: RunSpec) -> No
         await log.begin(
             replace(spec, inputs=inputs, flow=spec.flow or earlier.flow, source=spec.source or earlier.source)
         )
+
+
+def _differing_field(stored: PlannedChat, now: PlannedChat | None) -> str | None:
+    if now is None:
+        return "chat_id"
+    return next((side for side in ("sender", "recipient") if getattr(stored, side) != getattr(now, side)), None)

@@ -7,7 +7,6 @@ from typing import Any
 from .._values.messages import copied
 from .._values.results import ChatResult
 from .delivery import reply_to, send
-from .effects import Step, perform
 from .entry import Entry
 from .opening import generate_init_message
 from .overrides import call_user, invoke
@@ -20,8 +19,6 @@ _LIMITS = ("termination_message", "max_consecutive_auto_reply", "human_exit")
 async def converse(entry: Entry, context: dict[str, Any]) -> ChatResult:
     chat, sender, recipient = current().chat, entry.sender, entry.recipient
     sender._prepare_chat(recipient, entry.clear_history, reply_at_receive=entry.max_turns is None)
-    if not entry.clear_history:
-        await _pin_starting_history(chat)
     if entry.max_turns is None:
         await invoke(sender, send, await _opening(entry, context), recipient, silent=entry.silent)
     else:
@@ -48,18 +45,3 @@ async def _opening(entry: Entry, context: dict[str, Any]) -> Any:
     if callable(entry.message):
         return await call_user(entry.message, entry.sender, entry.recipient, context)
     return await invoke(entry.sender, generate_init_message, copied(entry.message), **context)
-
-
-async def _pin_starting_history(chat: Chat) -> None:
-    """What the agents remembered from before the run is gone, or has grown, when it resumes."""
-    if not chat.journal.is_stored or chat.run.has_private_history:
-        return
-    links = {f"{home.name}\n{peer.name}": link for (home, peer), link in chat.memory.from_outside().items()}
-
-    async def work(_: Step) -> dict[str, Any]:
-        return {names: copied(link.messages) for names, link in links.items() if link.messages}
-
-    recorded = await perform("history", "", {}, work)
-    for names, link in links.items():
-        link.messages[:] = copied(recorded.get(names, []))
-        link.listed |= bool(link.messages)

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
+
+import anyio
 
 from .._values.errors import CONTROL_ERRORS, ToolInDoubt
 from .._values.records import Charge, Effect, Record
 from .._values.usage import Usage
-from .journal import Lane, Slot
+from .failures import MAY_BE_IN_DOUBT, RAISED, as_caught, raise_again
+from .journal import Lane, Slot, moments
 from .place import Place, Tally, current
+from .traces import Traces, restore
 
 _USAGE_FIELDS = [part.name for part in fields(Usage)]
+_USERS_CODE = ("tool", "executor", "step")
+_State = Literal["started", "retry", "done"]
 
 
 @dataclass(slots=True)
@@ -25,6 +33,8 @@ class Step:
     """How often it ended in an error in earlier attempts."""
     records: list[Record] = field(default_factory=list)
     """These commit together with its result."""
+    keep_place: Callable[[], None] = lambda: None
+    """Record the request before there is a result, so that a replay notices if it then asks something else."""
 
 
 async def perform(
@@ -44,36 +54,45 @@ async def perform(
     """
     place = current()
     run, journal = place.chat.run, place.chat.journal
-    run.raise_if_halted()
     try:
+        run.raise_if_halted()
+        if run.is_winding_down:
+            await anyio.sleep_forever()  # until it is cancelled
         slot = journal.locate(place.lane, kind, request)
         recorded = slot.recorded
         if recorded is not None and recorded.state == "done":
-            return _replay(place, recorded)
+            return await _replay(place, recorded)
         if recorded is not None and recorded.state == "started" and not repeatable:
             raise _in_doubt(recorded)
+        if not repeatable and run.host is not None and run.host.draining and place.can_unwind:
+            await anyio.sleep_forever()
+        if caught := journal.failures.going_on(place.lane.path, place.lane.made_at):
+            run.post(*caught)
         writer = _Writer(place, slot, kind, name, arguments)
-        if not repeatable:
-            writer.post("started")
-            await run.flush()
-        value = await _carry_out(place, writer, work, can_unwind and place.lane.in_order)
+        if repeatable or not journal.is_stored:
+            value = await _carry_out(place, writer, work, can_unwind)
+        else:
+            with run.holding_an_intent():
+                writer.post("started")
+                await run.flush()
+                value = await _carry_out(place, writer, work, can_unwind)
         await run.flush()
     except CONTROL_ERRORS as error:
         run.halt(error)  # so that it holds even if the user's code catches it
+        place.tally.add(Tally(halted=True))
         raise
     return value
 
 
 async def _carry_out(place: Place, writer: _Writer, work: Callable[[Step], Awaitable[Any]], can_unwind: bool) -> Any:
-    step, tally = writer.step, Tally(place.tally)
+    step, tally, lane = writer.step, Tally(place.tally), Lane(f"{place.lane.path}/{writer.step.key}")
     try:
-        with place.moved(lane=Lane(f"{place.lane.path}/{step.key}"), tally=tally, can_unwind=can_unwind):
+        with place.moved(lane=lane, tally=tally, can_unwind=can_unwind and place.lane.in_order):
             value = await work(step)
+        if tally.halted:  # a tool has swallowed a control error, so its result is not the true one
+            place.chat.run.raise_if_halted()
     except BaseException as error:
-        if isinstance(error, Exception) and not isinstance(error, CONTROL_ERRORS):
-            writer.post("retry", step.failures + 1)
-        else:
-            place.chat.run.post(*step.records)
+        writer.failed(error, tally)
         raise
     writer.post("done", value, tally)
     return value
@@ -82,36 +101,63 @@ async def _carry_out(place: Place, writer: _Writer, work: Callable[[Step], Await
 class _Writer:
     def __init__(self, place: Place, slot: Slot, kind: str, name: str, arguments: str | None) -> None:
         failures = slot.recorded.value if slot.recorded is not None else 0
-        self.step = Step(slot.key, failures if isinstance(failures, int) else 0)
+        failures = failures if isinstance(failures, int) else 0
+        self.step = Step(slot.key, failures)
+        if kind == "human":
+            self.step.keep_place = lambda: self.post("retry", failures)
         self._place, self._slot, self._kind, self._name, self._arguments = place, slot, kind, name, arguments
+        self._traces = Traces(place.chat) if slot.fields is not None and kind in _USERS_CODE else None
+        self._began = time.monotonic()
 
-    def post(self, state: Literal["started", "retry", "done"], value: Any = None, tally: Tally | None = None) -> None:
-        chat, slot, records = self._place.chat, self._slot, self.step.records
-        if slot.fields is not None:
-            where = (chat.id, slot.key, self._place.lane.path, slot.position)
-            inner = _packed(tally) if tally else None
-            records.append(Effect(*where, self._kind, self._name, slot.fields, state, self._arguments, value, inner))
-        chat.run.post(*records)
+    def post(self, state: _State, value: Any = None, tally: Tally | None = None) -> None:
+        records = self.step.records
+        if self._slot.fields is not None:
+            records.append(self._effect(state, value, None if tally is None else self._inner(tally)))
+        self._place.chat.run.post(*records)
         records.clear()
 
+    def failed(self, error: BaseException, tally: Tally) -> None:
+        chat, is_cancelled = self._place.chat, isinstance(error, asyncio.CancelledError)
+        is_error = isinstance(error, Exception) and not isinstance(error, CONTROL_ERRORS) and not tally.halted
+        if is_error:
+            self.post("retry", self.step.failures + 1)
+        else:
+            chat.run.post(*self.step.records)
+        if self._slot.fields is not None and (is_error or is_cancelled):
+            retry = self._effect("retry", self.step.failures + 1, None)
+            caught = as_caught(retry, error, self._inner(tally), time.monotonic() - self._began)
+            is_in_doubt = is_cancelled and self._kind in MAY_BE_IN_DOUBT
+            undone = replace(retry, state="started") if is_in_doubt else retry
+            chat.journal.failures.add(error, undone, caught, next(moments))
 
-def _packed(tally: Tally) -> dict[str, Any] | None:
-    calls = [
-        {"agent": agent, **{name: value for name in _USAGE_FIELDS if (value := getattr(usage, name))}}
-        for agent, usage in tally.calls
-    ]
-    parts = {"calls": calls, "answers": list(tally.answers), "truncated": tally.truncated}
-    return {name: part for name, part in parts.items() if part} or None
+    def _effect(self, state: _State, value: Any, inner: dict[str, Any] | None) -> Effect:
+        slot = self._slot
+        where = (self._place.chat.id, slot.key, self._place.lane.path, slot.position)
+        return Effect(*where, self._kind, self._name, slot.fields or {}, state, self._arguments, value, inner)
+
+    def _inner(self, tally: Tally) -> dict[str, Any] | None:
+        calls = [
+            {"agent": agent, **{name: value for name in _USAGE_FIELDS if (value := getattr(usage, name))}}
+            for agent, usage in tally.calls
+        ]
+        parts = {"calls": calls, "answers": list(tally.answers), "truncated": tally.truncated}
+        parts["system"] = tally.system_messages
+        if self._traces is not None:
+            parts["transcripts"] = self._traces.left()
+        return {name: part for name, part in parts.items() if part} or None
 
 
-def _replay(place: Place, recorded: Effect) -> Any:
+async def _replay(place: Place, recorded: Effect) -> Any:
     inner = recorded.inner or {}
     calls = [
         (call["agent"], Usage(**{"model": "", **{name: call[name] for name in _USAGE_FIELDS if name in call}}))
         for call in inner.get("calls", ())
     ]
-    place.tally.add(Tally(None, calls, inner.get("answers", []), inner.get("truncated", False)))
+    place.tally.add(Tally(None, calls, inner.get("answers", []), inner.get("truncated", False), inner.get("system")))
     place.chat.run.post(*(Charge(recorded.key, place.chat.id, agent, "replayed", usage) for agent, usage in calls))
+    restore(place.chat, inner)
+    if RAISED in inner:
+        await raise_again(recorded, place.chat.journal.failures)
     return recorded.value
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from .._services.bridge import block
 from .._services.console import Console
 from .._services.lifetimes import loop_resources
+from .._values.errors import ConfigError
 from .._values.results import ChatId, ChatResult
 from .journal import Journal, Lane
 from .lifecycle import Job, execute
@@ -45,13 +46,19 @@ async def _in_a_chat(
             with Place(chat, Lane(), chat.tally, is_async):
                 return await work(*args, **kwargs)
     finally:
-        run.ended = True
+        run.ended = chat.ended = True
         if not run.has_private_history:
             chat.memory.publish_appended()
 
 
 async def run_queue(job: Job) -> dict[ChatId, ChatResult]:
     """As a part of the chat that calls it, or else as a run."""
-    if here() is None or job.options.need_a_run:
+    place = here()
+    if place is None or job.options.need_a_run:
+        if place is not None and place.chat.run.options.budget is not None and job.options.budget is None:
+            raise ConfigError(
+                "With these options the call is a run of its own, which the enclosing run's budget does not cover. "
+                "Give it a `budget` too, or leave out store, run_id, scope, session, on_event and human."
+            )
         return await execute(job)
     return await _in_a_chat(job.is_async, run_nested, (job.plan(), job.options), {})

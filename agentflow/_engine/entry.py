@@ -102,6 +102,11 @@ def _check(keys: Mapping[str, Any]) -> None:
         if value is not None and key in _EXPECTED and not _EXPECTED[key][1](value):
             kind = {"carryover": InvalidCarryOverType, "summary_method": ConfigAssertion}.get(key, ConfigError)
             raise kind(f"`{key}` must be {_EXPECTED[key][0]}, not {value!r:.80}.")
+    message = keys.get("message")
+    if isinstance(message, Mapping) and all(
+        message.get(key) is None for key in ("content", "tool_calls", "function_call")
+    ):
+        raise ConfigError("its `message` has no `content`, `tool_calls` or `function_call`.")
     for key in ("summary_prompt", "summary_role"):
         if not isinstance((keys.get("summary_args") or {}).get(key), str | None):
             raise ConfigError(f"`summary_args[{key!r}]` must be a str.")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import asyncio
 import inspect
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from .._services.bridge import block, call, is_async
+from .._services.bridge import PATIENCE, block, call, is_async
 from .._values.events import BaseEvent
-from .place import leave_any_chat
 
 BACKLOG = 2000
 """With this many events unread, the chats wait for the callback."""
@@ -54,7 +54,6 @@ class Feed:
 
     async def deliver(self) -> None:
         """Returns once it is closed and all is read."""
-        leave_any_chat()
         awaits = is_async(self._callback)
         while self._unread or not self._closed:
             if not self._unread:
@@ -81,8 +80,9 @@ class Feed:
                 _report(event)
 
     def _deliver_all(self) -> None:
-        """One crossing to a thread serves every event that waits."""
-        for _ in range(len(self._unread)):
+        """One crossing serves many events, but gives the caller's thread back before tools would go elsewhere."""
+        deadline = time.monotonic() + PATIENCE / 5
+        while self._unread and time.monotonic() < deadline:
             event = self._unread.popleft()
             try:
                 if inspect.isawaitable(pending := self._callback(_own_copy(event))):

@@ -18,16 +18,15 @@ from .overrides import call_user, override
 from .participant import Participant
 from .place import Tally, current
 from .scheduler import Suspended
+from .waiting import POLL_SECONDS
 
-POLL_SECONDS = 0.1
 _YES = {"y", "yes", "ok", "approve", "approved", "true"}
 
 
 async def ask_as(agent: Participant, prompt: str, **details: Any) -> str:
     """Ask through the agent's own `get_human_input`, if it has one. `details` are fields of the `Question`."""
-    recent = current().chat.recent
     # Not the prompt: a new wording of ours must not make stored runs look changed.
-    request = {"agent": agent.name, "question": details or (recent[-1].get("content") if recent else None)}
+    request = {"agent": agent.name, "question": details or current().chat.subject}
     method = override(agent, "get_human_input")
     if method is None:
         return await _ask(agent, prompt, request, details)
@@ -41,7 +40,7 @@ async def ask_as(agent: Participant, prompt: str, **details: Any) -> str:
 
 async def get_human_input(agent: Participant, prompt: str, iostream: IOStream | None = None) -> str:
     with IOStream.set_default(iostream or IOStream.get_default()):
-        return await _ask(agent, prompt, {"agent": agent.name, "question": prompt}, {})
+        return await _ask(agent, prompt, {"agent": agent.name, "question": [prompt, current().chat.subject]}, {})
 
 
 async def refusal_of(agent: Participant, tool: str, arguments: str) -> str | None:
@@ -77,6 +76,7 @@ async def _answer(question: Question, step: Step) -> str:
     if run.options.human is None and run.host is not None and run.log is not None:
         timeout = run.host.question_timeout
         question.expires_at = None if timeout is None else time.time() + timeout
+        step.keep_place()
         return await _durable_answer(run.log, question)
     run.post(QuestionAsked(chat_id=question.chat_id, question=question))
     await run.flush()
@@ -91,11 +91,15 @@ async def _answer(question: Question, step: Step) -> str:
 
 
 async def _durable_answer(log: RunLog, question: Question) -> str:
+    place = current()
     while (answer := await log.ask(question)) is None:
-        if current().can_unwind:
+        if not place.can_unwind:
+            while not await log.answered([question.id]):
+                await anyio.sleep(POLL_SECONDS)
+        elif place.chat.run.room is None:
             raise Suspended([question.id])
-        while not await log.answered([question.id]):
-            await anyio.sleep(POLL_SECONDS)
+        else:
+            await place.chat.run.room.wait(place.chat.id, question.id)
     if answer.text is not None:
         return answer.text
     if question.kind == "approval":

@@ -11,7 +11,7 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -20,7 +20,13 @@ from .._values.errors import RunChanged
 from .._values.events import MessageSent
 from .._values.records import Effect, RecordedChat
 from .._values.results import ChatId, ChatResult
+from .failures import RAISED, Failures
 from .options import OnChange
+
+HISTORY = "history"
+"""The kind of a record that is found by its key alone, and that a chat need not come to again."""
+
+moments = itertools.count(1)
 
 
 def _stable(value: object) -> object:
@@ -41,7 +47,11 @@ _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=_stabl
 
 def digest(value: object) -> str:
     """Stored runs depend on this function: any change to it makes them all look changed."""
-    return hashlib.sha256(_encode(value).encode()).hexdigest()[:16]
+    try:
+        text = _encode(value)
+    except TypeError:  # keys of several types cannot be sorted until they are text
+        text = _encode(json.loads(json.dumps(value, default=_stable, skipkeys=True)))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 _digest_of_name = lru_cache(maxsize=1024)(digest)
@@ -58,10 +68,10 @@ def _digest_of_part(part: object) -> str:
 class Lane:
     """A stretch of a chat whose effects come one after another: a nested chat, or one tool call."""
 
-    __slots__ = ("_count", "_line", "_seen", "path")
+    __slots__ = ("_count", "_line", "_seen", "made_at", "path")
 
     def __init__(self, path: str = "") -> None:
-        self.path = path
+        self.path, self.made_at = path, next(moments)
         self._line = line_of_work()
         self._count = 0
         self._seen: dict[str, int] = {}
@@ -109,10 +119,14 @@ class Journal:
         self.chat_id = chat_id
         self.is_stored = recorded is not None
         self.earlier: ChatResult | None = recorded.result if recorded else None
+        self.fresh_failure = recorded.fresh_failure if recorded else None
         self._on_change = on_change
         self._unused = {effect.key: effect for effect in recorded.effects} if recorded else {}
-        self._by_position = {(e.lane, e.position): e for e in self._unused.values() if e.state != "retry"}
+        self._by_position = {
+            (e.lane, e.position): e for e in self._unused.values() if e.state != "retry" or e.kind == "human"
+        }
         self._replayed: set[str] = set()
+        self.failures = Failures()
         self._said = Counter(map(_message_key, recorded.messages)) if recorded and recorded.messages else None
 
     @property
@@ -129,9 +143,14 @@ class Journal:
         slot.recorded = self._unused.pop(slot.key, None) or self._after_a_change(lane, kind, slot)
         if slot.recorded is not None:
             slot.key = slot.recorded.key
-            if slot.recorded.state == "done":
+            if self._on_change == "rerun" and RAISED in (slot.recorded.inner or ()):
+                slot.recorded = replace(slot.recorded, state="retry")
+            elif slot.recorded.state == "done":
                 self._replayed.add(slot.key)
         return slot
+
+    def recorded(self, key: str) -> Effect | None:
+        return self._unused.get(key)
 
     def _after_a_change(self, lane: Lane, kind: str, slot: Slot) -> Effect | None:
         if self._on_change == "rerun":
@@ -154,7 +173,7 @@ class Journal:
 
     def unreached(self) -> list[Effect]:
         """Recorded effects that this attempt did not come to, other than those inside replayed ones."""
-        return [e for e in self._unused.values() if self._replayed.isdisjoint(e.lane.split("/"))]
+        return [e for e in self._unused.values() if e.kind != HISTORY and self._replayed.isdisjoint(e.lane.split("/"))]
 
     def departure(self, field: str) -> BaseException:
         """What to raise when a chat that has ended would now go another way."""

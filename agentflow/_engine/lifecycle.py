@@ -14,21 +14,22 @@ from .._services.console import Console
 from .._services.lifetimes import loop_resources
 from .._values.errors import AgentflowError, BudgetExceeded, ConfigError, RunCancelled, StoreError
 from .._values.events import RunEnded, RunStarted, RunWaiting
-from .._values.records import SessionRecord
+from .._values.records import RunLog, SessionRecord
 from .._values.results import ChatId, ChatResult, RunStatus
 from .claim import claim
+from .feed import Feed
 from .graph import Mode
-from .human import POLL_SECONDS
 from .memory import by_names, publish
 from .options import Options
 from .outcomes import described
 from .pacing import take_turn
-from .place import enclosing_run
+from .place import enclosing_run, leave_any_chat
 from .plan import Plan, Queue, check_models, make_plan
 from .queue_pass import QueuePass
 from .run import Host, Run
 from .scheduler import Scheduler, Suspended
 from .spending import refuse_unpriced
+from .waiting import WaitingRoom
 
 LAST_EVENTS_SECONDS = 1.0
 """How long a cancelled run waits for `on_event` to hear of it."""
@@ -68,7 +69,8 @@ async def execute(job: Job) -> dict[ChatId, ChatResult]:
     finally:
         run.ended = True
         if attempt is not None and not run.has_private_history:
-            publish(attempt.chats.finished.merged(attempt.scheduler.results))
+            finished = attempt.chats.finished
+            publish(finished.merged(finished.by_chat), is_old=run.is_closed)
     return plan.by_id(attempt.scheduler.results)
 
 
@@ -91,18 +93,27 @@ def _refuse_what_needs_a_store(options: Options) -> None:
 
 class _Attempt:
     def __init__(self, run: Run, plan: Plan, is_async: bool) -> None:
-        self.chats = QueuePass(run, plan, is_async=is_async)
-        options = run.options
-        self.scheduler = Scheduler(plan.graph, self.chats.run_chat, limit=options.chat_limit, on_error=options.on_error)
-        self._run, self._plan = run, plan
+        self._run, self._plan, self._is_async = run, plan, is_async
         self._error: BaseException | None = None
+        self._new_pass()
+
+    def _new_pass(self) -> None:
+        run, options = self._run, self._run.options
+        self.chats = QueuePass(run, self._plan, is_async=self._is_async)
+        self.scheduler = Scheduler(
+            self._plan.graph,
+            self.chats.run_chat,
+            limit=options.chat_limit,
+            on_error=options.on_error,
+            wind_down=run.wind_down,
+        )
 
     async def make(self) -> None:
         """Errors are held until the task groups have closed, which would wrap them in a group."""
         feed, feeding = self._run.feed, anyio.CancelScope(shield=True)
         async with anyio.create_task_group() as group:
             if feed is not None:
-                group.start_soon(_within, feeding, feed.deliver)
+                group.start_soon(self._deliver_events, feed, feeding)
             try:
                 await self._run_and_release()
                 if feed is not None:
@@ -113,10 +124,19 @@ class _Attempt:
                     feed.close()
                     feeding.deadline = anyio.current_time() + LAST_EVENTS_SECONDS
         if self._error is not None:
-            if isinstance(self._error, Exception):
+            has_own_results = hasattr(self._error, "results") and not isinstance(self._error, AgentflowError)
+            if isinstance(self._error, Exception) and not has_own_results:
                 with suppress(AttributeError):  # a frozen exception of the user's
                     self._error.results = self._plan.by_id(self.scheduler.results)  # type: ignore[attr-defined]
             raise self._error
+
+    async def _deliver_events(self, feed: Feed, scope: anyio.CancelScope) -> None:
+        """The callback is in no chat, but what it does with agents is as private as the run."""
+        aside = Run(Options(), Console(), outer=self._run)
+        aside.ended = True
+        leave_any_chat(aside if aside.has_private_history else None)
+        with scope:
+            await feed.deliver()
 
     async def _run_and_release(self) -> None:
         run = self._run
@@ -128,8 +148,6 @@ class _Attempt:
             async with anyio.create_task_group() as group:
                 if run.log is not None:
                     group.start_soon(self._holding_errors, run.log.keep_alive, group.cancel_scope)
-                    if run.host is not None:
-                        group.start_soon(self._holding_errors, self._watch_for_answers, group.cancel_scope)
                 await self._holding_errors(self._schedule, group.cancel_scope)
         except anyio.get_cancelled_exc_class():
             with anyio.CancelScope(shield=True), suppress(AgentflowError):
@@ -158,26 +176,27 @@ class _Attempt:
             self._run.post(started)
 
     async def _schedule(self) -> None:
-        log, scheduler = self._run.log, self.scheduler
-        if self._run.host is not None:
+        run = self._run
+        if run.host is None or run.log is None:
+            await self.scheduler.run()
+        else:
             await take_turn()
-        await scheduler.run()
-        while log is not None and (questions := scheduler.open_questions):
-            if await log.park(questions):
-                self._error = Suspended(questions)
-                self._run.observe(RunWaiting())
-                return
-            scheduler.wake(await log.answered(questions))
-            await scheduler.run()
-        self._run.raise_if_halted()
+            while questions := await self._pass_with_questions(run.log):
+                if await run.log.park(questions):
+                    self._error = Suspended(questions)
+                    run.observe(RunWaiting())
+                    return
+                run.start_over()  # an answer came as the chats unwound
+                self._new_pass()
+        run.raise_if_halted()
 
-    async def _watch_for_answers(self) -> None:
-        assert self._run.log is not None
-        while True:
-            await self.scheduler.someone_waits.wait()
-            await anyio.sleep(POLL_SECONDS)
-            if self.scheduler.is_running:
-                self.scheduler.wake(await self._run.log.answered(self.scheduler.open_questions))
+    async def _pass_with_questions(self, log: RunLog) -> set[str]:
+        run = self._run
+        run.room = WaitingRoom(log, self.scheduler, lambda: run.has_a_tool_at_work)
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._holding_errors, run.room.watch, group.cancel_scope)
+            await self._holding_errors(self.scheduler.run, group.cancel_scope)
+        return set() if self._error else self.scheduler.open_questions
 
     async def _finish(self) -> None:
         if isinstance(self._error, Suspended):
@@ -215,8 +234,3 @@ def status_after(error: BaseException | None) -> RunStatus:
     if isinstance(error, BudgetExceeded):
         return "over_budget"
     return "cancelled" if isinstance(error, RunCancelled) or not isinstance(error, Exception) else "failed"
-
-
-async def _within(scope: anyio.CancelScope, work: Callable[[], Awaitable[None]]) -> None:
-    with scope:
-        await work()

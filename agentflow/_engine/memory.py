@@ -9,7 +9,7 @@ import itertools
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from .._values.messages import Message, copied
@@ -79,8 +79,19 @@ class Home:
         self._kept_alive = peers
 
 
-Pair = tuple[Home, Any]
+class Name(NamedTuple):
+    """Stands for an agent that a replay knows only by name, since it did not run the tool that holds it."""
+
+    name: str
+
+
+Pair = tuple[Any, Any]
+"""A `Home` and a peer, or two `Name`s."""
 Changes = dict[Pair, Link]
+
+
+def _found_in(changes: Changes, home: Home, peer: Any) -> Link | None:
+    return changes.get((home, peer)) or changes.get((Name(home.name), Name(peer.name)))
 
 
 class Source(Protocol):
@@ -141,7 +152,7 @@ class Finished:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.by_chat: dict[int, Changes] = {}
-        self.peers_of: dict[Home, dict[Any, None]] = {}
+        self.peers_of: dict[Home | Name, dict[Any, None]] = {}
 
     def add(self, chat: int, changes: Changes) -> None:
         self.by_chat[chat] = changes
@@ -163,9 +174,10 @@ class Predecessors:
         return self.find_in_queue(home, peer) or self._behind.find(home, peer)
 
     def find_in_queue(self, home: Home, peer: Any) -> Link | None:
-        if peer in self._finished.peers_of.get(home, ()):
+        peers_of = self._finished.peers_of
+        if peer in peers_of.get(home, ()) or Name(home.name) in peers_of:
             for ancestor in self._finished.graph.ancestors(self._chat):
-                if link := self._finished.by_chat.get(ancestor, {}).get((home, peer)):
+                if link := _found_in(self._finished.by_chat.get(ancestor, {}), home, peer):
                     return link
         return None
 
@@ -184,7 +196,7 @@ class Memory:
         self._origins: Changes = {}
 
     def find(self, home: Home, peer: Any) -> Link | None:
-        return self.own.get((home, peer)) or self._behind.find(home, peer)
+        return _found_in(self.own, home, peer) or self._behind.find(home, peer)
 
     def peers(self, home: Home) -> Iterable[Any]:
         return dict.fromkeys([*self._behind.peers(home), *(peer for owner, peer in list(self.own) if owner is home)])
@@ -192,7 +204,7 @@ class Memory:
     def link(self, home: Home, peer: Any) -> Link:
         link = self.own.get((home, peer))
         if link is None:
-            source = self._behind.find(home, peer) or Link()
+            source = self.find(home, peer) or Link()
             self._origins[home, peer] = origin = source.snapshot(list(source.messages))
             self.own[home, peer] = link = origin.snapshot(copied(origin.messages))
         return link
@@ -203,10 +215,12 @@ class Memory:
         link.messages.clear()
         return link
 
-    def from_outside(self) -> Changes:
-        """The links that began as the agents had them, not as an earlier chat of the run left them."""
-        sources = ((pair, self._behind.find(*pair)) for pair in self._origins)
-        return {pair: self.own[pair] for pair, found in sources if found is None or found is OUTSIDE.find(*pair)}
+    def named(self, holder: str, peer: str) -> Link:
+        """The latest link between agents of these names, or one that the first such pair will start from."""
+        known = [link for (home, other), link in self.own.items() if (home.name, other.name) == (holder, peer)]
+        link = known[-1] if known else self.own.setdefault((Name(holder), Name(peer)), Link())
+        link.listed = True
+        return link
 
     def changes(self) -> Changes:
         return {pair: link for pair, link in self.own.items() if link != self._origins.get(pair)}
@@ -225,13 +239,17 @@ class Memory:
         publish(changes)
 
 
-def publish(changes: Changes) -> None:
-    """Show these links on their agents."""
+def publish(changes: Changes, *, is_old: bool = False) -> None:
+    """Show these links on their agents. Those of an old run that was read back hide no chat of this process."""
     peers: dict[Home, list[Any]] = {}
     with _publishing:
         now = next(_clock)
         for (home, peer), link in changes.items():
+            if isinstance(home, Name):
+                continue
             shown = home.links.setdefault(peer, Link())
+            if is_old and shown.published_at:
+                continue
             shown.take(link, link.messages)
             shown.published_at = now
             if link.listed:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import time
+from dataclasses import replace
+from math import inf
 from typing import Any, Literal
 
 from .._services.observers import CallEnded, observers
 from .._values.budget import DEFAULT_OUTPUT_LIMIT
 from .._values.calls import Attempt, CallWatcher, ModelReply, ModelRequest
-from .._values.errors import BudgetExceeded, ModelError
+from .._values.errors import ModelError
 from .._values.events import CallCost, Retry, Token
 from .._values.messages import copied
 from .._values.records import Charge
@@ -29,6 +31,8 @@ async def call_model(client: Client, agent: str, request: ModelRequest, cache: A
         watcher = _Watcher(client, agent, step)
         try:
             reply = await client._models.complete(request, watcher, cache=cache, scope=place.chat.run.scope)
+            while watcher.needs_more_room(reply):
+                reply = await client._models.complete(request, watcher, cache=cache, scope=place.chat.run.scope)
         except BaseException as error:
             watcher.tell_observers(request, error)
             raise
@@ -60,15 +64,18 @@ class _Watcher(CallWatcher):
         self._chat, self._run = self._place.chat, self._place.chat.run
         self._began = time.monotonic()
         self._limit: int | None = None
+        self._cut_off_at: int | None = None
         self._attempt: Attempt | None = None
         self.wants_tokens = self._run.wants_tokens
+        self.is_capped = self._run.options.budget is not None
 
     async def starting(self, attempt: Attempt) -> int | None:
         run = self._run
         run.raise_if_halted()
         self._reserved = Charge(run.new_charge_id(), self._chat.id, self._agent, "reserved", Usage(attempt.model))
+        quote = attempt.quote if self._cut_off_at is None else replace(attempt.quote, cut_off_at=self._cut_off_at)
         try:
-            self._limit = await run.account.reserve(run.log, self._reserved, attempt.quote, run.raise_if_halted)
+            self._limit = await run.account.reserve(run.log, self._reserved, quote, run.raise_if_halted)
         except asyncio.CancelledError:
             self.failed(possibly_billed=False)  # the store may hold the reservation by now
             raise
@@ -106,6 +113,15 @@ class _Watcher(CallWatcher):
                 CallEnded(seconds=seconds, attempt=self._attempt, request=request, outcome=outcome, **about)
             )
 
+    def needs_more_room(self, reply: ModelReply) -> bool:
+        """A reply that a reduced limit cut short is asked for again with a higher one, if the budget has room."""
+        if reply.finish_reason != "length" or reply.usage.cached or (self._limit or inf) >= DEFAULT_OUTPUT_LIMIT:
+            return False
+        self._cut_off_at = self._limit
+        self._step.records.append(self._cost_event(reply))
+        self.retrying(ModelError(f"The reply needs more than the {self._limit} tokens that the budget gave it."), 0)
+        return True
+
     def finish(self, reply: ModelReply) -> None:
         usage = reply.usage
         if usage.cached:
@@ -113,11 +129,6 @@ class _Watcher(CallWatcher):
             self._step.records.append(Charge(self._run.new_charge_id(), self._chat.id, self._agent, "cached", usage))
         self._step.records.append(self._cost_event(reply))
         if reply.finish_reason == "length":
-            if self._limit is not None and self._limit < DEFAULT_OUTPUT_LIMIT:
-                raise BudgetExceeded(
-                    f"The budget left room for {self._limit} tokens of reply, and {self._agent!r} needed more. "
-                    "A stored run resumes with a larger budget."
-                )
             self._place.tally.add(Tally(truncated=True))
 
     def _count(self, usage: Usage) -> None:

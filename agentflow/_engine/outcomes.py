@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
+import json
+from contextlib import suppress
 from dataclasses import replace
 
+from .._values import errors
+from .._values.errors import AgentflowError
 from .._values.events import ChatEnded, ChatStarted
 from .._values.records import ChatRecord, Forget, Record, RecordedChat
 from .._values.results import ChatId, ChatResult
@@ -11,15 +16,25 @@ from .._values.usage import cost_of, total_tokens
 from .entry import Entry
 from .journal import Journal, digest
 from .memory import by_names
+from .output_types import OutputType
 from .place import Chat
 from .run import Run
 
 
-async def recorded_journal(run: Run, chat_id: ChatId, *, begun: bool) -> Journal:
+async def recorded_journal(run: Run, chat_id: ChatId) -> Journal:
     if run.log is None:
         return Journal(chat_id)
-    recorded = RecordedChat() if run.is_new and not begun else await run.log.recorded(chat_id)
+    recorded = RecordedChat() if run.is_new else await run.log.recorded(chat_id)
     return Journal(chat_id, recorded, run.options.on_change)
+
+
+def standing_failure(run: Run, journal: Journal) -> ChatResult | None:
+    """An answer or a takeover only continues a run. Failed chats are tried again when it is resumed after its end."""
+    if run.host is None or journal.earlier is None or journal.fresh_failure is None:
+        return None
+    error = error_from(journal.fresh_failure)
+    error.add_note(f"In chat {journal.chat_id!r}.")
+    return replace(journal.earlier, error=error)
 
 
 def record_start(chat: Chat, entry: Entry) -> None:
@@ -49,6 +64,8 @@ def settle(chat: Chat, result: ChatResult) -> ChatResult:
         return result
     records: list[Record] = [_ended(result)]
     if run.log is not None:
+        failures = journal.failures
+        records[:0] = failures.chat_done() if result.error is None else failures.chat_failed(result.error)
         histories = by_names(chat.memory.changes()) if run.host and run.host.shares_run else None
         # Callbacks of later chats get the result too, perhaps before it is written.
         records.insert(0, ChatRecord(replace(result, chat_history=list(result.chat_history)), histories))
@@ -60,7 +77,7 @@ def settle(chat: Chat, result: ChatResult) -> ChatResult:
 
 def _standing_result(chat: Chat, replayed: ChatResult, earlier: ChatResult) -> ChatResult:
     if replayed is earlier or replayed.status == "failed":
-        return replayed
+        return _with_typed_output(chat, earlier)
     if chat.run.options.on_change == "raise":
         if replayed.status == "skipped":
             raise chat.journal.changed("`when`")
@@ -72,7 +89,27 @@ def _standing_result(chat: Chat, replayed: ChatResult, earlier: ChatResult) -> C
         earlier.summary
     ):
         return replayed
-    return replace(earlier, output=earlier.output if replayed.output is None else replayed.output)
+    return _with_typed_output(chat, earlier) if replayed.output is None else replace(earlier, output=replayed.output)
+
+
+def _with_typed_output(chat: Chat, stored: ChatResult) -> ChatResult:
+    if chat.entry is None or chat.entry.output_type is None:
+        return stored
+    return replace(stored, output=typed_output(stored, chat.entry.output_type, chat.entry.recipient.name))
+
+
+def typed_output(result: ChatResult, output_type: OutputType, author: str) -> object:
+    """The model's own text comes first: the stored value has been through the type's validators and aliases."""
+    from .._services.store.codec import dumps
+
+    answers = [m.get("content") for m in reversed(result.chat_history[1:]) if m.get("name") == author]
+    for text in answers:
+        with suppress(ValueError):
+            if isinstance(text, str) and json.loads(dumps(value := output_type.parse(text))) == result.output:
+                return value
+    with suppress(ValueError):
+        return output_type.parse(json.dumps(result.output))
+    return result.output
 
 
 def _gist(history: list[dict[str, object]]) -> str:
@@ -93,3 +130,13 @@ def _ended(result: ChatResult) -> ChatEnded:
 
 def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def error_from(description: str) -> Exception:
+    """Only our own classes and Python's are rebuilt: nothing that a store names is imported."""
+    name, _, text = description.partition(": ")
+    kind = vars(errors).get(name) or vars(builtins).get(name)
+    if isinstance(kind, type) and issubclass(kind, Exception) and not name.startswith("Stop"):
+        with suppress(TypeError):  # it needs more than a message
+            return kind(text)
+    return AgentflowError(description)

@@ -19,13 +19,17 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class Tally:
-    """The model calls and human answers of a chat or an effect. They count for all that encloses it too."""
+    """What happened in a chat or an effect. It counts for all that encloses it too."""
 
     outer: Tally | None = None
     calls: list[tuple[str, Usage]] = field(default_factory=list)
     """Each with its agent's name."""
     answers: list[str] = field(default_factory=list)
     truncated: bool = False
+    system_messages: dict[str, Any] | None = None
+    """The new ones, by agent."""
+    halted: bool = False
+    """A control error was raised in it, even if the user's code then caught that."""
 
     def add(self, inner: Tally) -> None:
         tally: Tally | None = self
@@ -33,6 +37,9 @@ class Tally:
             tally.calls += inner.calls
             tally.answers += inner.answers
             tally.truncated |= inner.truncated
+            if inner.system_messages:
+                tally.system_messages = {**(tally.system_messages or {}), **inner.system_messages}
+            tally.halted |= inner.halted
             tally = tally.outer
 
 
@@ -65,6 +72,11 @@ class Chat:
     def id(self) -> ChatId:
         """The id of the run's entry that this chat is, or is nested in."""
         return self.journal.chat_id
+
+    @property
+    def subject(self) -> list[Any]:
+        """What its latest message says, to tell a question or a step about it from one about another."""
+        return [message.get(key) for message in self.recent[-1:] for key in ("content", "tool_calls", "function_call")]
 
 
 @dataclass(slots=True)
@@ -116,19 +128,20 @@ def enclosing_run() -> Run | None:
     return place.chat.run if place else None
 
 
-def leave_any_chat() -> None:
-    """For a task that serves a run without being a part of any chat."""
-    _place.set(None)
+def leave_any_chat(ended_run: Run | None = None) -> None:
+    """For a task that serves a run without being a part of any chat. It stays as private as `ended_run`."""
+    chat = None if ended_run is None else Chat(ended_run, None, Journal(0), Memory(ended_run.beginning), Tally())
+    _place.set(None if chat is None else Place(chat, Lane(), chat.tally, True))
 
 
 def memory() -> Memory | Outside:
     place = _place.get()
-    if place is None or (place.chat.run.ended and not place.chat.run.has_private_history):
+    if place is None:
         return OUTSIDE
     chat = place.chat
     while chat.ended and chat.parent is not None:
         chat = chat.parent
-    return chat.memory
+    return OUTSIDE if chat.ended and chat.run.ended and not chat.run.has_private_history else chat.memory
 
 
 def link(home: Home, peer: Any) -> Link:

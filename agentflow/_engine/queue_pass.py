@@ -23,12 +23,13 @@ from .conversation import converse
 from .entry import Entry
 from .journal import Journal, KeepRecorded, Lane
 from .memory import OUTSIDE, Finished, Memory, Predecessors, Source
-from .outcomes import record_cancellation, record_start, recorded_journal, settle
+from .outcomes import record_cancellation, record_start, recorded_journal, settle, standing_failure
 from .overrides import call_user, override
 from .place import Chat, Place, Tally
 from .plan import Plan
 from .run import Run
 from .scheduler import BLOCKED, Skip
+from .traces import Pinned
 
 
 class QueuePass:
@@ -37,9 +38,10 @@ class QueuePass:
     def __init__(self, run: Run, plan: Plan, *, is_async: bool, parent: Place | None = None) -> None:
         self.finished = Finished(plan.graph)
         self._run, self._plan, self._is_async, self._parent = run, plan, is_async, parent
-        self._begun: set[int] = set()
         self._path, self._can_unwind = "", True
-        if parent is not None:
+        if parent is None:
+            run.cast = lambda: (agent for _, agent in plan.agents())
+        else:
             openings = [(e.recipient.name, None if callable(e.message) else e.message) for e in plan.entries]
             self._path = parent.lane.branch("chats", openings)
             self._can_unwind = parent.can_unwind and parent.lane.in_order
@@ -48,8 +50,9 @@ class QueuePass:
         if self._parent is not None:
             return await self._attempt(self._new_chat(index, self._parent.chat.journal), index, skip, results)
         entry = self._plan.entries[index]
-        journal = await recorded_journal(self._run, entry.chat_id, begun=index in self._begun)
-        self._begun.add(index)
+        journal = await recorded_journal(self._run, entry.chat_id)
+        if (failure := standing_failure(self._run, journal)) is not None:
+            return failure
         chat = self._new_chat(index, journal)
         try:
             with _warning_of_overlap(entry) if not (entry.clear_history or self._is_private) else nullcontext():
@@ -70,6 +73,8 @@ class QueuePass:
         entry, parent = self._plan.entries[index], self._parent
         if parent is None:
             behind: Source = self._run.beginning if entry.clear_history or self._is_private else OUTSIDE
+            if journal.is_stored and not self._is_private:
+                behind = Pinned(behind, self._run, journal)
             memory = Memory(Predecessors(self.finished, index, behind))
             return Chat(self._run, entry, journal, memory, Tally(), silent=entry.silent or bool(self._run.host))
         outer = parent.chat
@@ -99,7 +104,7 @@ class QueuePass:
             result = ChatResult(chat_history=history, status="failed", error=error, stop_reason="error")
         finally:
             chat.ended = True
-        self.finished.add(index, chat.memory.changes())
+            self.finished.add(index, chat.memory.changes())
         result.chat_id, result.run_id = entry.chat_id, self._run.public_id
         result.cost = cost_of(usage for _, usage in chat.tally.calls)
         result.human_input, result.truncated = list(chat.tally.answers), chat.tally.truncated

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+import anyio
 
 from .._services.console import Console
 from .._services.observers import observers
@@ -17,8 +21,11 @@ from .feed import Feed
 from .memory import Home, Outside, Private, Source
 from .options import Options
 from .pacing import take_turn
-from .participant import Settings
+from .participant import Participant, Settings
 from .spending import Account
+from .waiting import WaitingRoom
+
+GRACE_SECONDS = 2.0
 
 
 @dataclass(slots=True)
@@ -31,6 +38,8 @@ class Host:
     question_timeout: float | None = None
     shares_run: bool = False
     """Other processes run the other chats, and need each one's transcripts from the store."""
+    draining: bool = False
+    """It will leave soon, so no tool starts that it could leave in doubt."""
     leaving: bool = False
     """Set this before cancelling, to leave the run for another owner instead of ending it."""
 
@@ -55,9 +64,14 @@ class Run:
         self.ended = False
         self.feed = Feed(options.on_event) if options.on_event else None
         self.account = Account(options.budget)
+        self.room: WaitingRoom | None = None
+        self.cast: Callable[[], Iterable[Participant]] = tuple
+        """All the agents that its plan reaches."""
         self._outer = outer
         self._settings: dict[Home, Settings] = {}
         self._halted_by: BaseException | None = None
+        self._intents: list[None] = []
+        self._winding_down_on: asyncio.AbstractEventLoop | None = None
         self._seq = 0
         self._numbering = threading.Lock()
         self._uncommitted: deque[BaseEvent] = deque()
@@ -93,12 +107,41 @@ class Run:
         """An agent that is built inside this run needs no copy: no other run has it yet."""
         self._settings[home] = settings
 
+    def start_over(self) -> None:
+        """A replay must begin with the settings that the first pass began with."""
+        self._settings.clear()
+        self.is_new = False
+
     def new_charge_id(self) -> str:
         return f"{self._attempt}-{next(self._charges)}"
 
     def halt(self, error: BaseException) -> None:
         """Start no more effects. Those in flight may finish, since they are paid for already."""
         self._halted_by = self._halted_by or error
+
+    @contextmanager
+    def holding_an_intent(self) -> Iterator[None]:
+        self._intents.append(None)
+        try:
+            yield
+        finally:
+            self._intents.pop()
+
+    @property
+    def has_a_tool_at_work(self) -> bool:
+        return bool(self._intents)
+
+    @property
+    def is_winding_down(self) -> bool:
+        """Not on another loop, whose work nobody would cancel."""
+        return self._winding_down_on is not None and self._winding_down_on is asyncio.get_running_loop()
+
+    async def wind_down(self) -> None:
+        """Before a failure cancels the other chats, give their tools a moment, so that they are not left in doubt."""
+        self._winding_down_on = asyncio.get_running_loop()
+        with anyio.move_on_after(GRACE_SECONDS):
+            while self._intents:
+                await anyio.sleep(0.01)
 
     def raise_if_halted(self) -> None:
         if self._halted_by is not None:

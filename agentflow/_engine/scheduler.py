@@ -23,7 +23,7 @@ RunChat = Callable[[int, Skip, Mapping[int, ChatResult]], Awaitable[ChatResult]]
 """Runs or skips the chat at a position, given the results so far. A failure comes back as a result."""
 
 BLOCKED = "prerequisite_failed"
-STARTS_PER_ROUND = 8
+STARTS_PER_ROUND = 32
 """Of the event loop. The first calls are then in flight while later chats start, and the host app gets its turns."""
 
 
@@ -40,14 +40,25 @@ def outcome_of(result: ChatResult) -> Outcome:
 
 
 class Scheduler:
-    def __init__(self, graph: Graph, run_chat: RunChat, *, limit: int, on_error: OnError) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        run_chat: RunChat,
+        *,
+        limit: int,
+        on_error: OnError,
+        wind_down: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """`wind_down` is awaited between a chat's failure and the cancelling of the others."""
         self.results: dict[int, ChatResult] = {}
         """By position, in the order of ending."""
         self.waiting: dict[int, frozenset[str]] = {}
-        self.someone_waits = asyncio.Event()
+        self.stirred = asyncio.Event()
+        """Set when no chat holds a slot."""
         self._progress = Progress(graph)
         self._run_chat, self._free, self._on_error = run_chat, limit, on_error
-        self._starting = 0
+        self._wind_down = wind_down
+        self._limit, self._starting, self._returning = limit, 0, 0
         self._group: TaskGroup | None = None
         self._error: BaseException | None = None
         self._context = copy_context()
@@ -57,8 +68,8 @@ class Scheduler:
         return {question for questions in self.waiting.values() for question in questions}
 
     @property
-    def is_running(self) -> bool:
-        return self._group is not None
+    def is_idle(self) -> bool:
+        return self._free == self._limit and not self._returning
 
     async def run(self) -> None:
         """Returns when every chat has ended or is held up by a question. Raises the first error as itself."""
@@ -70,16 +81,26 @@ class Scheduler:
         if self._error is not None:
             raise self._error
 
-    def wake(self, answered: Collection[str]) -> None:
-        for chat in [chat for chat, questions in self.waiting.items() if not questions.isdisjoint(answered)]:
-            del self.waiting[chat]
-            self._progress.offer(chat)
-        if not self.waiting:
-            self.someone_waits.clear()
+    def lend_slot(self) -> None:
+        """For a chat that waits, so that another may run."""
+        self._free += 1
+        self._start_ready()
+
+    async def take_slot_back(self, *, waits: bool) -> None:
+        """Ahead of the chats that have not started. One that is only going to unwind need not wait for room."""
+        self._returning += 1
+        try:
+            while waits and self._free <= 0:
+                await anyio.sleep(0.01)
+        finally:
+            self._returning -= 1
+            self._free -= 1
         self._start_ready()
 
     def _start_ready(self) -> None:
-        while self._group and self._free and self._error is None and self._starting < STARTS_PER_ROUND:
+        while (
+            self._group and self._free > self._returning and self._error is None and self._starting < STARTS_PER_ROUND
+        ):
             if (chat := self._progress.take()) is None:
                 return
             self._free -= 1
@@ -94,7 +115,6 @@ class Scheduler:
             result = await self._run_chat(chat, self._progress.reason_to_skip(chat), self.results)
         except Suspended as suspended:
             self.waiting[chat] = suspended.question_ids
-            self.someone_waits.set()
         except BaseException as error:
             self._stop(error)
             if isinstance(error, asyncio.CancelledError):
@@ -103,9 +123,14 @@ class Scheduler:
             self.results[chat] = result
             self._progress.finish(chat, outcome_of(result))
             if result.error is not None and self._on_error == "raise":
+                self._error = self._error or result.error
+                if self._wind_down is not None:
+                    await self._wind_down()
                 self._stop(result.error)
         self._free += 1
         self._start_ready()
+        if self.is_idle:
+            self.stirred.set()
 
     def _stop(self, error: BaseException) -> None:
         self._error = self._error or error

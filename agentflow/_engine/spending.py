@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -16,6 +17,7 @@ from .._values.usage import Usage
 
 POLL_SECONDS = 0.1
 """How often a waiting call looks for what other runs and processes have settled."""
+BLOCKED_SECONDS = 3.0
 
 
 class Account:
@@ -68,10 +70,7 @@ class Account:
 
     async def _wait_for_room(self, attempt: Callable[[], Awaitable[Grant | None]], check: Callable[[], None]) -> Grant:
         if asyncio.get_running_loop() is not self._loop:
-            raise BudgetExceeded(
-                "This call must wait for the budget that other calls hold, but a sync call inside an async "
-                "callback may be blocking them. Use the `a_` methods there."
-            )
+            return await self._wait_on_another_loop(attempt, check)
         # One waiter at a time asks, or each settled call would wake them all.
         async with self._turn:
             while True:
@@ -81,6 +80,22 @@ class Account:
                     return grant
                 with anyio.move_on_after(POLL_SECONDS):
                     await self._settled.wait()
+
+    async def _wait_on_another_loop(
+        self, attempt: Callable[[], Awaitable[Grant | None]], check: Callable[[], None]
+    ) -> Grant:
+        """The calls that hold the budget settle only while the run's own loop turns."""
+        turned = [time.monotonic()]
+        while not (grant := await attempt()):
+            check()
+            if time.monotonic() - turned[0] > BLOCKED_SECONDS:
+                raise BudgetExceeded(
+                    "This call must wait for the budget that other calls hold, but a sync call inside an async "
+                    "callback is blocking them. Use the `a_` methods there."
+                )
+            self._loop.call_soon_threadsafe(turned.__setitem__, 0, time.monotonic())
+            await anyio.sleep(POLL_SECONDS)
+        return grant
 
 
 def _usage_of(model: str, quote: Quote, reserved: Spend) -> Usage:

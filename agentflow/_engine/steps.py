@@ -34,6 +34,7 @@ async def _step(name: str, fn: Callable[[], Any], idempotent: bool) -> Any:
         except PydanticSerializationError:
             raise ConfigError(f"Step {name!r} returned a {type(value).__name__}, which is not JSON data.") from None
 
-    if here() is None:
+    if (place := here()) is None:
         return await work()
-    return copied(await perform("step", name, {"step": name}, work, repeatable=idempotent, can_unwind=False))
+    request = {"step": name, "message": place.chat.subject}
+    return copied(await perform("step", name, request, work, repeatable=idempotent, can_unwind=False))

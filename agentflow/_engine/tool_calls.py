@@ -89,8 +89,12 @@ async def _result_of(agent: Participant, name: str, given: Any) -> Any:
     if tool.needs_approval and (refusal := await refusal_of(agent, name, shown)) is not None:
         return {"error": f"Error: this call was not approved, so it did not run. The answer was: {refusal}"}
     work = partial(_run, agent, name, tool, keywords, shown)
-    request = {"tool": name, "arguments": arguments}
-    return await perform("tool", name, request, work, repeatable=tool.idempotent, arguments=shown, can_unwind=False)
+    request: dict[str, Any] = {"tool": name, "arguments": arguments}
+    if tool.context_parameter is not None:
+        request["inputs"] = current().chat.run.options.inputs or {}
+    return await perform(
+        "tool", name, request, work, repeatable=tool.idempotent, arguments=shown, can_unwind=tool.idempotent
+    )
 
 
 async def _run(agent: Participant, name: str, tool: Tool, keywords: dict[str, Any], shown: str, step: Step) -> Any:
@@ -105,12 +109,8 @@ async def _run(agent: Participant, name: str, tool: Tool, keywords: dict[str, An
     try:
         ok, text = True, tool.text_of(await call(tool.function, **keywords))
     except BaseException as error:
-        try:
-            if isinstance(error, CONTROL_ERRORS) or not isinstance(error, Exception):
-                raise
-            run.raise_if_halted()  # the tool may have wrapped a control error in one of its own
-        except BaseException as cause:
-            run.observe(ToolCutOff(chat_id=chat.id, call_id=step.key, error=cause))
+        if isinstance(error, CONTROL_ERRORS) or not isinstance(error, Exception):
+            run.observe(ToolCutOff(chat_id=chat.id, call_id=step.key, error=error))
             raise
         ok, text = False, f"Error: {error if str(error) else type(error).__name__}"
     step.records.append(ToolEnded(ok=ok, result=text, seconds=time.monotonic() - began, **about))

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
-import json
 import logging
-from contextlib import suppress
 
-from .._engine.output_types import OutputType
+from .._engine.outcomes import error_from, typed_output
 from .._services.store import StoredRun, control
-from .._services.store.codec import dumps
-from .._values import errors
-from .._values.errors import AgentflowError, RunCancelled, ToolInDoubt
+from .._values.errors import RunCancelled, ToolInDoubt
 from .._values.events import ChatEnded
-from .._values.results import ChatId, ChatResult
+from .._values.results import ChatId
 from .engine import Setup
 from .live import Outcome
 
@@ -36,16 +31,6 @@ async def stored_outcome(setup: Setup, run_id: str, scope: str | None) -> Outcom
         error.call_id, error.tool, error.arguments = call.call_id, call.tool, call.arguments
     error.results = run.results  # type: ignore[attr-defined]
     return error
-
-
-def error_from(description: str) -> Exception:
-    """Only our own classes and Python's are rebuilt: nothing that a store names is imported."""
-    name, _, text = description.partition(": ")
-    kind = vars(errors).get(name) or vars(builtins).get(name)
-    if isinstance(kind, type) and issubclass(kind, Exception) and not name.startswith("Stop"):
-        with suppress(TypeError):  # it needs more than a message
-            return kind(text)
-    return AgentflowError(description)
 
 
 async def _restore_errors(setup: Setup, run: StoredRun) -> dict[str | None, Exception]:
@@ -74,15 +59,3 @@ async def _restore_outputs(setup: Setup, run: StoredRun) -> None:
         result = run.results.get(entry.chat_id)
         if entry.output_type is not None and result is not None and result.output is not None:
             result.output = typed_output(result, entry.output_type, entry.recipient.name)
-
-
-def typed_output(result: ChatResult, output_type: OutputType, author: str) -> object:
-    """The model's own text comes first: the stored value has been through the type's validators and aliases."""
-    answers = [m.get("content") for m in reversed(result.chat_history[1:]) if m.get("name") == author]
-    for text in answers:
-        with suppress(ValueError):
-            if isinstance(text, str) and json.loads(dumps(value := output_type.parse(text))) == result.output:
-                return value
-    with suppress(ValueError):
-        return output_type.parse(json.dumps(result.output))
-    return result.output

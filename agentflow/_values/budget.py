@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from .errors import BudgetExceeded, ConfigError
 
 DEFAULT_OUTPUT_LIMIT = 4096
 SMALLEST_OUTPUT_LIMIT = 16
+_MODEST_OUTPUT_LIMIT = 256
+_SHARES = 8
+"""A first try reserves one such share of what is left, so calls run side by side and a crash writes off little."""
 _ROUNDING = 1e-9
 
 
@@ -57,6 +60,8 @@ class Quote:
     """The config's own limit, if it has one."""
     price: Callable[[int, int], float] | None
     """The highest price in dollars of so many input and output tokens. Pure and quick; None if unknown."""
+    cut_off_at: int | None = None
+    """A limit that the budget added before, and that proved too small."""
 
     def worst_case(self, output_limit: int | None) -> Spend:
         output = DEFAULT_OUTPUT_LIMIT if output_limit is None else output_limit
@@ -81,9 +86,7 @@ def admit(budget: Budget, quote: Quote, spent: Spend, in_flight: Spend) -> Grant
     limit = quote.output_limit
     adds_limit = limit is None and (budget.usd, budget.tokens, budget.scope_usd_per_day) != (None, None, None)
     if adds_limit:
-        limit = DEFAULT_OUTPUT_LIMIT
-        while limit > SMALLEST_OUTPUT_LIMIT and _broken_cap(budget, spent + quote.worst_case(limit)):
-            limit = max(SMALLEST_OUTPUT_LIMIT, limit * 3 // 4)
+        limit = _output_limit(budget, quote, spent)
     wanted = quote.worst_case(limit)
     if cap := _broken_cap(budget, spent + wanted):
         raise BudgetExceeded(
@@ -93,6 +96,17 @@ def admit(budget: Budget, quote: Quote, spent: Spend, in_flight: Spend) -> Grant
     if _broken_cap(budget, spent + in_flight + wanted):
         return None
     return Grant(wanted, limit if adds_limit else None)
+
+
+def _output_limit(budget: Budget, quote: Quote, spent: Spend) -> int:
+    least = SMALLEST_OUTPUT_LIMIT if quote.cut_off_at is None else min(DEFAULT_OUTPUT_LIMIT, quote.cut_off_at * 3 // 2)
+    limit = DEFAULT_OUTPUT_LIMIT
+    while limit > least:
+        shares = _SHARES if quote.cut_off_at is None and limit > _MODEST_OUTPUT_LIMIT else 1
+        if not _broken_cap(budget, spent + replace(quote.worst_case(limit * shares), calls=0)):
+            break
+        limit = max(least, limit * 3 // 4)
+    return limit
 
 
 def _broken_cap(budget: Budget, total: Spend) -> str | None:

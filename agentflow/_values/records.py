@@ -106,6 +106,8 @@ class RecordedChat:
     effects: list[Effect] = field(default_factory=list)
     messages: list[MessageSent] = field(default_factory=list)
     histories: Histories | None = None
+    fresh_failure: str | None = None
+    """The class and text of the chat's error, if the run has not ended since it failed."""
 
 
 @dataclass(frozen=True, slots=True)

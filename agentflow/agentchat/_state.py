@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 from .._engine.memory import NOBODY, Home, Memory
 from .._engine.overrides import stock_methods
 from .._engine.participant import Settings
-from .._engine.place import enclosing_run, here, link, memory, transcript
+from .._engine.place import Tally, enclosing_run, here, link, memory, transcript
 from .._engine.views import Answers, LinkField, Transcripts
 from .._values.errors import ConfigError
 from .._values.messages import Message
@@ -83,6 +83,8 @@ class AgentState:
 
     def update_system_message(self, system_message: str) -> None:
         self._oai_system_message[0]["content"] = system_message
+        if (place := here()) is not None:
+            place.tally.add(Tally(system_messages={self.name: system_message}))
 
     @property
     def client_cache(self) -> Any:

@@ -55,8 +55,25 @@ async def test_a_config_with_no_output_limit_gets_one_that_fits(lab):
 async def test_a_reply_that_the_budget_cut_short_is_not_taken_as_the_answer(lab):
     queue = [entry(lab.plain("user"), lab.bot("bot", {"content": "half", "finish_reason": "length"}, "whole"))]
     with pytest.raises(BudgetExceeded):
-        await a_initiate_chats(queue, budget=Budget(usd=1), store="runs.db", run_id="r")
+        await a_initiate_chats(queue, budget=Budget(usd=0.5), store="runs.db", run_id="r")
     assert (await a_initiate_chats(queue, budget=Budget(usd=99), store="runs.db", run_id="r"))[0].summary == "whole"
+
+
+async def test_a_call_reserves_a_share_of_the_budget_and_takes_more_if_it_needs_it(lab):
+    bot = lab.bot("bot", {"content": "half", "finish_reason": "length"}, "whole")
+    result = (await a_initiate_chats([entry(lab.plain("user"), bot)], budget=Budget(usd=6)))[0]
+    first, second = (request.get("max_tokens") or request["max_completion_tokens"] for request in lab.requests["bot"])
+    assert (result.summary, result.truncated) == ("whole", False)
+    assert first < 400 and 2000 < second < 3000
+
+
+async def test_an_inner_run_cannot_slip_out_of_the_budget(lab):
+    async def opening(*_):
+        await a_initiate_chats([entry(lab.plain("user"), lab.bot("inner"))], on_event=print)
+
+    with pytest.raises(agentflow.ConfigError, match="budget"):
+        await a_initiate_chats([entry(lab.plain("a"), lab.plain("b"), opening)], budget=Budget(calls=0))
+    assert lab.calls == 0
 
 
 async def test_a_tool_cannot_swallow_the_budgets_error(lab):

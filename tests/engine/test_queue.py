@@ -190,3 +190,12 @@ async def test_the_environments_store_covers_lone_chats(lab, monkeypatch):
     result = await lab.plain("user").a_initiate_chat(lab.bot("bot"), message="hi", max_turns=1, silent=True)
     stored = await agentflow.Store("all.db").load(result.run_id)
     assert stored.results[0].chat_history == result.chat_history
+
+
+async def test_a_cancelled_chat_leaves_its_history_on_the_agents(lab):
+    user = lab.plain("user")
+    run = asyncio.create_task(a_initiate_chats([entry(user, bot := lab.bot("bot", "one", lab.hang), max_turns=2)]))
+    await eventually(lambda: lab.calls == 2)
+    run.cancel()
+    await asyncio.wait([run])
+    assert [message["content"] for message in user.chat_messages[bot]] == ["hi", "one", ""]

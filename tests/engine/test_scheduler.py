@@ -81,7 +81,7 @@ def test_a_chat_starts_as_soon_as_its_own_prerequisites_end(graph, random):
 
 
 @given(graphs(), st.data())
-def test_waiting_chats_hold_no_slot_and_go_on_when_woken(graph, data):
+def test_a_chat_that_unwinds_to_wait_holds_up_only_its_dependants(graph, data):
     asks = data.draw(st.sets(st.sampled_from(graph.ids)))
 
     async def run_chat(chat, skip, results):
@@ -94,11 +94,7 @@ def test_waiting_chats_hold_no_slot_and_go_on_when_woken(graph, data):
         await scheduler.run()
         free = {chat for chat in graph.ids if asks.isdisjoint([chat, *graph.ancestors(chat)])}
         assert set(scheduler.results) == free
-        while scheduler.waiting:
-            asks.remove(chat := min(scheduler.waiting))
-            scheduler.wake([f"q{chat}"])
-            await scheduler.run()
-        assert set(scheduler.results) == set(graph.ids)
+        assert scheduler.open_questions == {f"q{chat}" for chat in asks if asks.isdisjoint(graph.ancestors(chat))}
 
     asyncio.run(main())
 

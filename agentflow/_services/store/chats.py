@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from typing import Any, cast
 
 from ..._values.errors import AgentflowError, ConfigError, RunBusy, RunNotFound
-from ..._values.events import MessageSent
+from ..._values.events import ChatEnded, MessageSent
 from ..._values.messages import Message, copied
 from ..._values.records import ChatRecord, Effect, Histories, RecordedChat
 from ..._values.results import ChatId, ChatResult
@@ -123,7 +123,19 @@ def recorded(tx: Transaction, run: Run, chat_id: ChatId) -> RecordedChat:
     if row := tx.row("SELECT chat, status, stop_reason, data FROM results WHERE run = ? AND chat = ?", *where):
         record = result_from(run, row, messages, sessions.pinned(tx, run))
         chat.result, chat.histories = record.result, record.histories
+        if record.result.status == "failed":
+            chat.fresh_failure = _error_since_last_end(tx, run, chat_id)
     return chat
+
+
+def _error_since_last_end(tx: Transaction, run: Run, chat_id: ChatId) -> str | None:
+    sql = (
+        "SELECT seq, chat, type, data FROM events WHERE run = ? "
+        "AND (type = 'run_ended' OR (type = 'chat_ended' AND chat = ?)) ORDER BY seq DESC LIMIT 1"
+    )
+    row = tx.row(sql, run.number, chat_key(chat_id))
+    event = row and event_from(run.run_id, *row)
+    return event.error if isinstance(event, ChatEnded) else None
 
 
 def at_work(tx: Transaction, run: Run) -> set[str]:

@@ -19,12 +19,24 @@ def replace(tx: Transaction, run: Run, transcripts: str) -> None:
         return
     version = session_version(tx, run.scope, run.session)
     current, rows = _as_of(tx, run, version), []
-    for (holder, peer), messages in loads(transcripts):
-        if messages != (before := current.get((holder, peer))):
+    began_with = current if version == run.session_version else pinned(tx, run)
+    for (holder, peer), own in loads(transcripts):
+        before = current.get((holder, peer))
+        messages = _merged(began_with.get((holder, peer), []), before or [], own)
+        if messages != before:
             kept = shared_start(before or [], messages)
             version += 1
             rows.append((run.scope, run.session, version, dumps([holder, peer]), kept, dumps(messages[kept:])))
     tx.insert("sessions", rows)
+
+
+def _merged(began_with: list[Message], latest: list[Message], own: list[Message]) -> list[Message]:
+    """Other runs may have added to a transcript since this one began. Its own turns then follow theirs."""
+    if latest == began_with or own[: len(began_with)] != began_with:
+        return own
+    if shared_start(latest, own) == min(len(latest), len(own)):  # an earlier attempt saved it, or its start
+        return max(latest, own, key=len)
+    return latest + own[len(began_with) :]
 
 
 def shared_start(first: list[Message], second: list[Message]) -> int:

@@ -1,0 +1,113 @@
+"""Effects that ended in an exception.
+
+If it failed the chat, a resumed run tries the effect again. If the chat caught it and went on, the resumed run
+must go the same way, so it gets the same exception.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import anyio
+
+from .._values.errors import AgentflowError, ChatTimeout
+from .._values.records import Effect
+
+RAISED = "raised"
+"""The key in a done effect's `inner` that makes it a failure."""
+MAY_BE_IN_DOUBT = ("tool", "code", "step")
+"""One of these that was cancelled is in doubt again if its chat fails."""
+_CANCELLATION_SLACK = 5.0
+
+
+@dataclass(slots=True)
+class _Failure:
+    error: BaseException
+    as_retry: Effect
+    as_caught: Effect | None
+    """None once it is recorded so."""
+    moment: int = 0
+
+
+class Failures:
+    """Those of one entry's chats in this attempt. Each method returns the records to write."""
+
+    def __init__(self) -> None:
+        self._failures: list[_Failure] = []
+        self._has_tried_anything = False
+
+    def add(self, error: BaseException, as_retry: Effect, as_caught: Effect | None, moment: int = 0) -> None:
+        self._failures.append(_Failure(error, as_retry, as_caught, moment))
+
+    def going_on(self, lane: str, lane_made_at: int) -> list[Effect]:
+        """A new effect starts. That says nothing of a failure in a branch that was running beside its lane."""
+        self._has_tried_anything = True
+        if not self._failures:
+            return []
+        return self._mark_caught(
+            [f for f in self._failures if lane_made_at > f.moment or f"{f.as_retry.lane}/".startswith(f"{lane}/")]
+        )
+
+    def chat_done(self) -> list[Effect]:
+        return self._mark_caught(self._failures)
+
+    def chat_failed(self, error: BaseException) -> list[Effect]:
+        """Whatever may be the cause is tried again, or the chat could never get further."""
+        causes = _causes(error)
+        return [f.as_retry for f in self._failures if id(f.error) in causes or not self._has_tried_anything]
+
+    def _mark_caught(self, failures: list[_Failure]) -> list[Effect]:
+        records = [failure.as_caught for failure in failures if failure.as_caught is not None]
+        for failure in failures:
+            failure.as_caught = None
+        return records
+
+
+def _causes(error: BaseException) -> set[int]:
+    found: set[int] = set()
+    ahead: list[BaseException | None] = [error]
+    while ahead:
+        if (cause := ahead.pop()) is not None and id(cause) not in found:
+            found.add(id(cause))
+            ahead += [cause.__cause__, cause.__context__, *getattr(cause, "exceptions", ())]
+    return found
+
+
+def as_caught(effect: Effect, error: BaseException, inner: dict[str, Any] | None, seconds: float) -> Effect:
+    raised: dict[str, Any] = {"seconds": seconds}
+    if not isinstance(error, asyncio.CancelledError):
+        own = vars(error) if isinstance(error, AgentflowError) else {}
+        details = {name: value for name, value in own.items() if isinstance(value, str | int | None)}
+        raised = {"class": [type(error).__module__, type(error).__qualname__], "text": str(error), "details": details}
+    return replace(effect, state="done", inner={**(inner or {}), RAISED: raised})
+
+
+async def raise_again(recorded: Effect, failures: Failures) -> NoReturn:
+    assert recorded.inner is not None
+    raised = recorded.inner[RAISED]
+    if "class" in raised:
+        error = _rebuilt(raised["text"], *raised["class"])
+        vars(error).update(raised["details"])
+    else:
+        # It was cancelled, as by a callback's own timeout, which is to strike again.
+        await anyio.sleep(raised["seconds"] + _CANCELLATION_SLACK)
+        error = ChatTimeout(f"The {recorded.kind} call {recorded.name!r} was cancelled in an earlier attempt.")
+    is_in_doubt = "class" not in raised and recorded.kind in MAY_BE_IN_DOUBT
+    failures.add(error, replace(recorded, state="started" if is_in_doubt else "retry", inner=None), None)
+    raise error
+
+
+def _rebuilt(text: str, module: str, name: str) -> Exception:
+    """Only a class that the program has loaded: nothing that a store names is imported or called."""
+    kind: Any = sys.modules.get(module)
+    for part in name.split("."):
+        kind = getattr(kind, "__dict__", {}).get(part)
+    if not (isinstance(kind, type) and issubclass(kind, Exception)) or issubclass(kind, BaseExceptionGroup):
+        return AgentflowError(f"{name}: {text}")
+    error = next(base for base in kind.__mro__ if base.__module__ == "builtins").__new__(kind)  # type: ignore[call-overload]
+    assert isinstance(error, Exception)
+    error.args = (text,)
+    return error
