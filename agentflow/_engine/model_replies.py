@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
-from .._values.calls import NATIVE, ModelRequest
+from .._values.calls import CUT_OFF, NATIVE, ModelReply, ModelRequest
 from .._values.errors import InvalidOutput
 from .._values.messages import Message, text_of
+from .entry import Entry
 from .journal import digest
 from .model_calls import call_model
 from .output_types import OutputType
@@ -23,6 +26,17 @@ from .replies import NO_REPLY, Reply, messages_or_transcript
 OUTPUT_ATTEMPTS = 3
 
 _lent_tools: ContextVar[tuple[object, Sequence[Message]]] = ContextVar("agentflow_lent_tools", default=(None, ()))
+_is_looking_back: ContextVar[bool] = ContextVar("agentflow_is_looking_back", default=False)
+
+
+@contextmanager
+def looking_back() -> Iterator[None]:
+    """For calls about a conversation. They lack the agent's instructions, to which its reasoning may be bound."""
+    token = _is_looking_back.set(True)
+    try:
+        yield
+    finally:
+        _is_looking_back.reset(token)
 
 
 @contextmanager
@@ -63,9 +77,11 @@ async def typed_reply(agent: Participant, client: Client, messages: list[Message
     """Text of the wanted type, whose value goes to the chat, or else tool calls. Failed tries are not kept."""
     chat, fault = current().chat, ""
     for _ in range(OUTPUT_ATTEMPTS):
-        reply = await _generate_oai_reply_from_client(agent, client, messages, agent.client_cache, wanted.schema)
+        reply, is_cut_off = await ask_model(agent, client, messages, agent.client_cache, _lent_to(agent), wanted)
         if isinstance(reply, dict):
             return reply
+        if is_cut_off:
+            raise InvalidOutput(f"The answer of {agent.name!r} was cut off by its output limit. Raise `max_tokens`.")
         try:
             chat.output = [wanted.parse(text_of(reply))]
         except ValueError as error:
@@ -78,25 +94,58 @@ async def typed_reply(agent: Participant, client: Client, messages: list[Message
 
 
 async def _generate_oai_reply_from_client(
-    agent: Participant, client: Client, messages: list[Message], cache: Any, schema: dict[str, Any] | None = None
+    agent: Participant, client: Client, messages: list[Message], cache: Any
 ) -> Any:
-    """The reply's text, or the whole message if it calls tools."""
+    return (await ask_model(agent, client, messages, cache, _lent_to(agent)))[0]
+
+
+async def ask_model(
+    agent: Participant,
+    client: Client,
+    messages: list[Message],
+    cache: Any,
+    options: dict[str, Any],
+    wanted: OutputType | None = None,
+) -> tuple[Any, bool]:
+    """The reply's text, or the whole message if it calls tools; and whether the output limit cut it off."""
     context = messages[-1].get("context") if messages else None
-    unrolled, options = _one_message_per_result(messages), _lent_to(agent)
+    chat, unrolled = current().chat, _one_message_per_result(messages)
     if (create := own_method(client, "create")) is not None:
         response = await call_user(create, context=context, messages=unrolled, cache=cache, agent=agent, **options)
-        return _with_valid_names(client.extract_text_or_completion_object(response)[0])
+        choices = getattr(response, "choices", None) or [None]
+        is_cut_off = getattr(choices[0], "finish_reason", None) == "length"
+        return _with_safe_calls(client.extract_text_or_completion_object(response)[0], is_cut_off), is_cut_off
     request = ModelRequest(
-        _with_reasoning(agent, unrolled), options if context is None else options | {"context": context}, schema
+        _with_reasoning(agent, unrolled), options if context is None else options | {"context": context}
     )
+    request.is_in_group = chat.entry is not None and _is_a_groups(chat.entry)
+    if wanted is not None:
+        request.output_schema, request.is_usable = wanted.schema, partial(_is_usable, wanted)
     answer = await call_model(client, agent.name, request, cache)
-    message = answer.message
-    calls_tools = message.get("tool_calls") or message.get("function_call")
-    reply = _with_valid_names(message) if calls_tools else message.get("content")
-    reasoning = current().chat.reasoning
-    if answer.native is not None or reasoning:
-        reasoning.setdefault((agent._home, _gist(message)), []).append(answer.native)
-    return reply
+    message, is_cut_off = answer.message, answer.finish_reason == "length"
+    reply = _with_safe_calls(message, is_cut_off) if _calls_in(message) else message.get("content")
+    if (answer.native is not None or chat.reasoning) and not _is_looking_back.get():
+        chat.reasoning.setdefault((agent._home, _gist(message)), []).append(answer.native)
+    return reply, is_cut_off
+
+
+def _is_a_groups(entry: Entry) -> bool:
+    return hasattr(entry.recipient, "_groupchat") or hasattr(entry.sender, "_groupchat")
+
+
+def _is_usable(wanted: OutputType, reply: ModelReply) -> bool:
+    if reply.finish_reason == "length":
+        return False
+    try:
+        if not _calls_in(reply.message):
+            wanted.parse(text_of(reply.message.get("content")))
+    except ValueError:
+        return False
+    return True
+
+
+def _calls_in(message: Message) -> Any:
+    return message.get("tool_calls") or message.get("function_call")
 
 
 def _one_message_per_result(messages: list[Message]) -> list[Message]:
@@ -113,7 +162,7 @@ def _one_message_per_result(messages: list[Message]) -> list[Message]:
 
 def _with_reasoning(agent: Participant, messages: list[Message]) -> list[Message]:
     reasoning = current().chat.reasoning
-    if not reasoning:
+    if not reasoning or _is_looking_back.get():
         return messages
     seen: Counter[str] = Counter()
     for index in reversed(range(len(messages))):  # from the end, since trimming drops the start
@@ -126,17 +175,22 @@ def _with_reasoning(agent: Participant, messages: list[Message]) -> list[Message
 
 
 def _gist(message: Message) -> str:
-    return digest(message.get("tool_calls") or message.get("function_call") or message.get("content"))
+    return digest(_calls_in(message) or message.get("content"))
 
 
-def _with_valid_names(reply: Any) -> Any:
-    """A model may invent a tool name that its own provider would refuse in the next request."""
+def _with_safe_calls(reply: Any, is_cut_off: bool) -> Any:
+    """A model may invent a tool name that its own provider would refuse in the next request.
+
+    The last call of a reply that was cut off may look whole, and would run on defaults for what is missing.
+    """
     if hasattr(reply, "model_dump"):
         reply = reply.model_dump()
     if isinstance(reply, dict):
         functions = [reply.get("function_call"), *(call.get("function") for call in reply.get("tool_calls") or ())]
         for function in filter(None, functions):
             function["name"] = normalized_name(function.get("name") or "")
+        if is_cut_off and (last := functions[-1]):
+            last["arguments"] = json.dumps({CUT_OFF: last.get("arguments")}, ensure_ascii=False, default=str)
     return reply
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from .._values.errors import ConfigAssertion, InvalidOutput
 from .._values.messages import Message, as_message, text_of
 from .entry import Entry
-from .model_replies import _generate_oai_reply_from_client, typed_reply
+from .model_replies import _generate_oai_reply_from_client, ask_model, looking_back, typed_reply
+from .output_types import STOP_WORD
 from .overrides import call_user, invoke
 from .participant import Participant, author_among
 from .place import current, transcript
 
-STOP_WORD = "TERMINATE"
 _OUTPUT_PROMPT = "Give the final answer of the conversation above, as JSON of the required form."
 
 
@@ -75,7 +75,10 @@ async def _reflection_with_llm(
     if author is None:
         raise ConfigAssertion("summary_method='reflection_with_llm' needs a model, and neither agent has one.")
     messages = [*messages, {"role": role or "user", "content": prompt}]
-    reply = await invoke(author[0], _generate_oai_reply_from_client, author[1], messages, cache)
+    with looking_back():
+        reply = await invoke(author[0], _generate_oai_reply_from_client, author[1], messages, cache)
+        if isinstance(reply, dict) and not reply.get("content"):  # it called a tool, which nobody will run
+            reply, _ = await ask_model(*author, messages, cache, {"tools": [], "functions": []})
     return text_of(as_message(reply or "").get("content"))
 
 
@@ -85,11 +88,13 @@ async def output_of(entry: Entry) -> Any:
     if wanted is None:
         return None
     if not chat.output:
-        with suppress(ValueError):
-            return wanted.parse(last_answer(entry.sender, entry.recipient))
+        if not chat.tally.truncated:
+            with suppress(ValueError):
+                return wanted.parse(last_answer(entry.sender, entry.recipient))
         if author := author_among(entry.sender, entry.recipient):
             request = {"role": "user", "content": _OUTPUT_PROMPT}
-            await typed_reply(*author, [*_conversation(entry.sender, entry.recipient), request], wanted)
+            with looking_back():
+                await typed_reply(*author, [*_conversation(entry.sender, entry.recipient), request], wanted)
     if not chat.output:
         raise InvalidOutput(f"Chat {entry.chat_id!r} ended with no answer of its `output_type`.")
     return chat.output[0]

@@ -15,6 +15,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
+from .._values.calls import CUT_OFF
 from .._values.results import ChatId
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -154,6 +155,8 @@ def parse_arguments(given: Any) -> dict[str, Any]:
                 raise ValueError(f"the arguments must be a JSON object, and are not valid JSON ({error}).") from None
     if value is not None and not isinstance(value, dict):
         raise ValueError(f"the arguments must be a JSON object, not {type(value).__name__}.")
+    if value and CUT_OFF in value:
+        raise ValueError("this call was cut off by the output limit, so it did not run. Make it again, shorter.")
     return value or {}
 
 

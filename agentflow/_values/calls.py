@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,8 @@ from .usage import Usage
 
 NATIVE = "_native"
 """The key under which an assistant message of a request carries its `ModelReply.native`."""
+CUT_OFF = "_cut_off"
+"""The only argument of a tool call that the output limit cut short. It holds what there was, and no tool takes it."""
 
 
 @dataclass(slots=True)
@@ -22,6 +25,10 @@ class ModelRequest:
     """`llm_config` keys for this call alone, such as `tools`, `functions` or `context`."""
     output_schema: dict[str, Any] | None = None
     """A JSON schema, of type object, that the reply's text must follow."""
+    is_in_group: bool = False
+    """More speakers are to come, so even the first needs its name."""
+    is_usable: Callable[[ModelReply], bool] | None = None
+    """A reply that fails this is returned, but not cached."""
 
 
 @dataclass(slots=True)
@@ -59,6 +66,8 @@ class CallWatcher:
 
     wants_tokens = False
     """Stream the reply, unless the config says `stream: False`."""
+    is_capped = False
+    """A budget rests on the usage, so one that is not reported must count as the most it could be."""
 
     async def starting(self, attempt: Attempt) -> int | None:
         """May wait, or raise to stop the whole call. Returns an output limit to add to the request."""

@@ -110,6 +110,37 @@ def test_asking_again_is_bounded(lab):
     assert lab.calls == 3
 
 
+def test_an_answer_that_was_cut_off_is_not_parsed(lab):
+    bot = lab.bot("bot", {"content": "12", "finish_reason": "length"})
+    with pytest.raises(agentflow.InvalidOutput, match="max_tokens"):
+        lab.plain("user").initiate_chat(bot, message="count", output_type=int)
+    assert lab.calls == 1
+
+
+def test_a_groups_answer_that_was_cut_off_is_not_parsed(lab):
+    user, bot = lab.plain("user"), lab.bot("bot", {"content": "12", "finish_reason": "length"})
+    group = GroupChat([user, bot], [], 2, speaker_selection_method="round_robin")
+    manager = GroupChatManager(group, llm_config=lab.config("chair", "123"))
+    assert user.initiate_chat(manager, message="count", output_type=int).output == 123
+
+
+def test_only_valid_answers_are_cached(lab):
+    user, bot = lab.plain("user"), lab.bot("bot", "bad", "bad", "bad", "1")
+    with Cache.in_memory() as cache:
+        with pytest.raises(agentflow.InvalidOutput):
+            user.initiate_chat(bot, message="count", output_type=int, cache=cache)
+        outputs = [user.initiate_chat(bot, message="count", output_type=int, cache=cache).output for _ in range(2)]
+    assert (outputs, lab.calls) == ([1, 1], 4)
+
+
+def test_a_budget_holds_for_a_server_that_reports_no_usage(lab, monkeypatch):
+    monkeypatch.setattr("tests.support.lab.USAGE", None)
+    bot = lab.plain("bot", llm_config=lab.config("unmetered") | {"max_tokens": 1000})
+    with pytest.warns(UserWarning, match="no usage"), pytest.raises(agentflow.BudgetExceeded):
+        agentflow.initiate_chats([entry(lab.plain("user"), bot, max_turns=9)], budget=agentflow.Budget(tokens=3000))
+    assert lab.calls == 2
+
+
 def test_tools_run_before_the_typed_answer(lab):
     user, bot = lab.plain("user"), lab.bot("bot", tool_calls(("count", {})), '{"value": [1, 2]}')
     agentflow.register_function(lambda: 2, caller=bot, executor=user, name="count", description="Count")

@@ -2,7 +2,7 @@ import json
 from typing import Annotated
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from agentflow._values.errors import ModelRefusal
 from agentflow._values.usage import Usage
@@ -51,6 +51,7 @@ async def test_a_tool_loop_returns_reasoning_to_its_maker(name, stream):
     assert all(signature in vendor.seen[1].text for signature in made)
 
 
+@pytest.mark.filterwarnings("ignore:.*is sent no `thinking`")
 @pytest.mark.parametrize("first", ["responses", "anthropic", "google", "deepseek"])
 @pytest.mark.parametrize("second", [*NATIVE_APIS, "google_openai", "mistral", "deepseek"])
 async def test_failover_in_a_tool_loop_leaves_the_reasoning_behind(first, second):
@@ -232,3 +233,17 @@ def test_the_stand_ins_refuse_what_the_sdks_do_not_declare(name):
     headers = {"authorization": f"Bearer {vendor.key}", "x-api-key": vendor.key, "x-goog-api-key": vendor.key}
     with pytest.raises(Broken, match="SDK"):
         vendor.api.read(vendor, path, headers | {"anthropic-version": "2023-06-01"}, bad | good | {"model": "m"})
+
+
+@pytest.mark.parametrize(("fields", "is_enforced"), [(16, True), (17, False)])
+async def test_a_schema_with_more_unions_than_anthropic_takes_goes_in_the_prompt(fields, is_enforced):
+    form = create_model("Form", **{f"f{n}": (str | None, None) for n in range(fields)})
+    with Vendor("anthropic") as vendor:
+        await ask(vendor.config(), schema=form.model_json_schema())
+    assert (vendor.seen[0].schema is not None, "f15" in vendor.seen[0].text) == (is_enforced, True)
+
+
+async def test_the_price_is_that_of_the_model_that_answered():
+    with Vendor("azure", model="gpt-4o-mini") as vendor:
+        costs = [(await ask(vendor.config(model=name, price=None))).usage.cost for name in ("gpt-4", "gpt-4o-mini")]
+    assert costs[0] == costs[1] > 0

@@ -95,6 +95,29 @@ async def test_a_reply_that_is_cut_off(vendor, config):
     assert (await run(entry(agent("user"), agent("bot", config)))).truncated
 
 
+async def test_a_call_that_is_cut_off_is_not_run(vendor, config):
+    vendor.script += [Said(calls=TWO_CALLS.calls, finish="length")]
+    await run(entry(*with_add(agent("bot", config), agent("user")), max_turns=2))
+    whole, cut = vendor.seen[1].results
+    assert whole == "3" and cut.startswith("Error: this call was cut off")
+
+
+async def test_a_groups_first_speaker_is_named(vendor, config):
+    ann, bob = agent("ann"), agent("bob", config)
+    group = agentflow.GroupChat([ann, bob], [], max_round=2, speaker_selection_method="round_robin")
+    await run(entry(ann, agentflow.GroupChatManager(group, llm_config=False)))
+    assert '"name": "ann"' in vendor.seen[0].text or "ann: hi" in vendor.seen[0].text
+
+
+async def test_a_summary_is_text_and_is_sent_no_reasoning(vendor, config):
+    vendor.script += [TWO_CALLS, "73", TWO_CALLS, "the gist"]
+    result = await run(
+        entry(*with_add(agent("bot", config), agent("user")), max_turns=2, summary_method="reflection_with_llm")
+    )
+    assert (result.summary, vendor.seen[3].tools) == ("the gist", [])
+    assert not any(signature in vendor.seen[2].text for signature in vendor.signatures)
+
+
 @pytest.mark.parametrize("name", ["responses", "anthropic", "google"])
 async def test_reasoning_survives_a_resume(name):
     with Vendor(name, TWO_CALLS, error(401), "done") as vendor:

@@ -94,3 +94,10 @@ def test_a_result_that_came_late_still_answers_its_call(name):
     history = [*HI, call, {"role": "user", "content": "WAIT"}, {"role": "tool", "tool_call_id": "a", "content": "SUM"}]
     text = sent(name, history, [ADD]).text
     assert text.index("SUM") < text.index("WAIT") and "was not run" not in text
+
+
+def test_a_system_messages_cache_mark_reaches_anthropic():
+    marked = {"type": "text", "text": "Long rules.", "cache_control": {"type": "ephemeral"}}
+    history = [{"role": "system", "content": [marked]}, {"role": "system", "content": "More."}, *HI]
+    assert sent("anthropic", history).body["system"] == [marked, {"type": "text", "text": "More."}]
+    assert "cache_control" not in json.dumps(sent("google", history).body)

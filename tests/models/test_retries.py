@@ -156,13 +156,24 @@ async def test_a_compressed_reply():
     assert [reply.message["content"] for reply in replies] == ["small", "plain"]
 
 
-async def test_missing_usage_counts_as_the_most_it_could_be():
-    watcher = Watcher(stream=True)
-    with Vendor("openai", Raw({"choices": [{"message": {"content": "plain"}}]})) as vendor:
-        with pytest.warns(UserWarning, match="no usage"):
-            reply = await ask(vendor.config(max_tokens=7), watcher=watcher)
-        assert watcher.tokens == ["plain"]
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (watcher.quotes[0].input_tokens, 7)
+PLAIN = {"choices": [{"message": {"content": "plain"}}]}
+
+
+async def test_missing_usage_is_estimated():
+    watcher, image = Watcher(stream=True), {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    with Vendor("openai", Raw(PLAIN)) as vendor, pytest.warns(UserWarning, match="no usage.*estimated"):
+        usage = (await ask(vendor.config(max_tokens=900), [{"role": "user", "content": [image]}], watcher)).usage
+    assert watcher.tokens == ["plain"] and 1500 <= usage.prompt_tokens < 1520 and 0 < usage.completion_tokens < 20
+
+
+@pytest.mark.parametrize("usage", [None, {"prompt_tokens": 0, "completion_tokens": 0}])
+@pytest.mark.parametrize(("own", "added"), [(900, None), (None, 900)])
+async def test_under_a_budget_missing_usage_counts_as_all_that_was_reserved(usage, own, added):
+    watcher = Watcher(limit=added)
+    watcher.is_capped = True
+    with Vendor("openai", Raw(PLAIN | {"usage": usage})) as vendor, pytest.warns(UserWarning, match="no usage.*budget"):
+        reply = await ask(vendor.config(max_tokens=own), watcher=watcher)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (watcher.quotes[0].input_tokens, 900)
 
 
 async def test_a_connection_found_closed_gets_one_retry_for_free():
@@ -230,6 +241,26 @@ async def test_a_refusal_that_teaches_nothing_new_ends_the_call():
         vendor.otherwise = error(400, "Roles must alternate")
         await ask(vendor.config(), HI * 2)
     assert [len(seen.body["messages"]) for seen in vendor.seen] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("complaint", "expected"),
+    [
+        ("Invalid 'messages[0].name': string does not match pattern.", {"name": "Dr__Who"}),
+        ("'Dr. Who' does not match '^[a-zA-Z0-9_-]{1,64}$' - 'messages.0.name'", {"name": "Dr__Who"}),
+        ("Unknown parameter: 'messages[0].name'.", {}),
+    ],
+)
+async def test_a_rule_for_names_is_learned(complaint, expected):
+    with Vendor("openai", error(400, complaint)) as vendor:
+        await ask(vendor.config(), [HI[0] | {"name": "Dr. Who"}])
+    assert vendor.seen[1].body["messages"] == [HI[0] | expected]
+
+
+async def test_a_template_that_wants_its_system_message_first():
+    with Vendor("openai", error(500, "System message must be at the beginning.")) as vendor:
+        await ask(vendor.config(max_retries=0), [*HI, {"role": "system", "content": "Pick."}])
+    assert vendor.seen[1].body["messages"] == [{"role": "user", "content": "hi\n\nPick."}]
 
 
 async def test_reasoning_that_is_refused_is_left_out():

@@ -182,6 +182,14 @@ async def test_a_cache_hit_makes_no_attempt_even_after_failover():
     assert (len(down.seen), len(up.seen)) == (2, 1)
 
 
+def test_azures_deployments_differ_though_their_model_is_the_same():
+    def identity(**more):
+        return Models(LOCAL | {"api_type": "azure"} | more).identity(ModelRequest(HI))
+
+    assert identity() == identity(azure_deployment="m") != identity(azure_deployment="tuned")
+    assert identity(azure_deployment="tuned") == identity(base_url="http://127.0.0.1:1/openai/deployments/tuned")
+
+
 async def test_a_reply_that_a_budget_cut_off_is_not_cached():
     with Vendor("openai", Said("ha", finish="length"), "whole") as vendor:
         await ask(vendor.config(cache_seed=1), watcher=Watcher(limit=16))

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentflow._services.models.trimming import estimate, trimmed
-from agentflow._values.errors import ContextOverflow
-from tests.models.calling import ask, error
+from agentflow._values.errors import ConfigError, ContextOverflow
+from tests.models.calling import ADD, ask, error
 from tests.models.vendors import Vendor
 
 pytestmark = pytest.mark.anyio
@@ -43,6 +43,31 @@ def test_the_oldest_carryover_goes_before_any_of_the_task():
 def test_a_call_and_its_results_go_together():
     call, result = {"role": "assistant", "tool_calls": [{"id": "a" * 900}]}, {"role": "tool", "content": "3"}
     assert trimmed([SYSTEM, user("TASK"), call, result, user("last")], 100) == [SYSTEM, user("TASK"), user("last")]
+
+
+def test_a_long_answer_is_shortened_rather_than_lost():
+    history = [
+        user("hi"),
+        {"role": "assistant", "content": f"FIRST {'word ' * 2000} LAST"},
+        user("ok"),
+        user("Sum up."),
+    ]
+    kept = trimmed(history, 500)
+    assert [message["content"][-4:] for message in kept] == ["hi", "LAST", "ok", " up."] and 450 < estimate(kept) <= 500
+
+
+def test_a_late_system_message_stays():
+    rule = {"role": "system", "content": "Never tell."}
+    assert trimmed([*LONG[:3], rule, *LONG[3:]], 220) == [*LONG[:2], rule, LONG[-1]]
+
+
+async def test_a_window_with_no_room_for_the_request_is_an_error():
+    with Vendor("openai") as vendor:
+        with pytest.raises(ConfigError, match="max_tokens"):
+            await ask(vendor.config(trim=True, context_window=1000, max_tokens=1000), LONG)
+        with pytest.raises(ContextOverflow, match="tools"):
+            await ask(vendor.config(trim=True, context_window=1000), LONG, tools=[ADD] * 50)
+    assert not vendor.seen
 
 
 texts = st.builds(str.__mul__, st.sampled_from(["a", "é", "🙂", "\nContext: \n"]), st.integers(0, 3000))

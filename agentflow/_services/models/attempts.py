@@ -102,6 +102,8 @@ class Sending:
         try:
             content = self._with_limit(limit) if limit else self._content
             answer = await Exchange(target, self._api, watcher.token if draft.stream else None).run(url, content)
+            if watcher.is_capped and answer.usage and not answer.usage.prompt_tokens:
+                answer.usage = None  # some servers fill it with zeros
             usage, is_priced = await self._priced(answer, limit)
         except BaseException as error:
             is_billed = error.possibly_billed if isinstance(error, Failure) else not isinstance(error, ConfigError)
@@ -111,8 +113,8 @@ class Sending:
         if not is_priced:
             warn_unpriced(target.model)
         if answer.usage is None:
-            text = f"The model {target.model!r} reports no usage, so its calls count as the most they could have used."
-            warn_once(target.model, text)
+            counted = "count against the budget as the most they could be" if watcher.is_capped else "are estimated"
+            warn_once(target.model, f"The model {target.model!r} reports no usage, so its tokens {counted}.")
         if answer.failure is not None:
             raise answer.failure
         native = {"origin": draft.origin, **answer.native} if answer.native else None
@@ -127,18 +129,22 @@ class Sending:
 
     async def _priced(self, answer: Answer, added_limit: int | None) -> tuple[Usage, bool]:
         target, price = self._target, self._price
-        model, usage = answer.model or target.model, answer.usage or self._most_usage(answer, added_limit)
-        if usage.cost and target.config.get("price") is None:
-            return replace(usage, model=model), True
-        if price is None and model != target.model:  # a deployment's name may say nothing of its model
-            price = await price_of(model, target.endpoint.provider.seller, None)
+        model, usage = answer.model or target.model, answer.usage or self._guessed_usage(answer, added_limit)
+        if target.config.get("price") is None:
+            if usage.cost:
+                return replace(usage, model=model), True
+            if model != target.model:  # a deployment's name may say nothing of its model, or the wrong thing
+                price = await price_of(model, target.endpoint.provider.seller, None) or price
         counts = usage.cache_read_tokens, usage.cache_write_tokens, usage.reasoning_tokens
         cost = price.cost(usage) if price else 0.0
         return Usage(model, usage.prompt_tokens, usage.completion_tokens, cost, *counts), price is not None
 
-    def _most_usage(self, answer: Answer, added_limit: int | None) -> Usage:
-        said = len(_encoded([answer.message, answer.alternatives, answer.native]))
-        return Usage("", self._quote.input_tokens, min(said, added_limit or self._quote.output_limit or said))
+    def _guessed_usage(self, answer: Answer, added_limit: int | None) -> Usage:
+        draft, limit = self._draft, added_limit or self._quote.output_limit
+        if self._watcher.is_capped and limit:  # hidden reasoning may have used it all, however short the reply
+            return Usage("", self._quote.input_tokens, limit)
+        said = estimate([answer.message, answer.alternatives, answer.native or ()])
+        return Usage("", estimate([draft.messages, draft.tools]), min(said, limit or said))
 
 
 def is_rate_limit(failure: Failure) -> bool:

@@ -14,8 +14,10 @@ from ..._values.errors import ConfigError
 from ..._values.messages import Message
 from .history import fitted, with_instruction
 from .quirks import SAMPLING, Quirks
-from .schemas import Schema, closed
+from .schemas import Schema, closed, unions_in
 from .targets import LIMIT_NAMES, Target, own_limit
+
+ANTHROPIC_MAX_UNIONS = 16
 
 _TOOL_PARAMETERS = ("tool_choice", "parallel_tool_calls")
 _warned: set[tuple[str, str]] = set()
@@ -67,7 +69,7 @@ def draft_for(target: Target, quirks: Quirks, request: ModelRequest, *, stream: 
     if (tools or functions) and _are_hidden(target.config.get("hide_tools"), tools, request.messages):
         tools, functions = [], None
     quirks = _for_api(quirks, parameters, has_tools=bool(tools or functions))
-    origin = f"{target.endpoint.host} {quirks.api} {target.model}"
+    origin = f"{target.endpoint.provider.name} {target.endpoint.host} {quirks.api} {target.model}"
     model, limit = target.endpoint.model_name(target.model, quirks), own_limit(target.parameters)
     draft = Draft(model, quirks, origin, [], tools, parameters, limit, None, stream)
     if parameters or tools or functions:
@@ -75,7 +77,9 @@ def draft_for(target: Target, quirks: Quirks, request: ModelRequest, *, stream: 
         _fit_parameters(draft)
     # No message has an empty origin, so none keeps its reasoning.
     replayed = origin if quirks.reasoning != "none" else ""
-    draft.messages = fitted(request.messages, quirks, replayed, has_tools=bool(draft.tools))
+    draft.messages = fitted(
+        request.messages, quirks, replayed, has_tools=bool(draft.tools), is_in_group=request.is_in_group
+    )
     if request.output_schema or "response_format" in parameters:
         _fit_output(draft, request.output_schema)
     return draft
@@ -184,7 +188,8 @@ def _native_output(wanted: Output, api: str) -> Output | None:
     if api == "gemini":
         return wanted
     is_anthropic = api == "messages"
-    if wanted.schema and (strict := closed(wanted.schema, bounds=not is_anthropic, recursion=not is_anthropic)):
+    strict = wanted.schema and closed(wanted.schema, bounds=not is_anthropic, recursion=not is_anthropic)
+    if strict and not (is_anthropic and unions_in(strict) > ANTHROPIC_MAX_UNIONS):
         return Output(strict, wanted.name, strict=True)
     return None if is_anthropic else wanted
 

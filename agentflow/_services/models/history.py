@@ -30,16 +30,18 @@ _IDS = {
 }
 
 
-def fitted(messages: list[Message], quirks: Quirks, origin: str, *, has_tools: bool) -> list[Message]:
+def fitted(
+    messages: list[Message], quirks: Quirks, origin: str, *, has_tools: bool, is_in_group: bool
+) -> list[Message]:
     """Chat Completions messages that obey `quirks`. Only those that `origin` made keep their reasoning."""
     if not all(map(_is_plain, messages)):
         messages = list(_paired([_tidied(message, quirks, origin) for message in _unfolded(messages)], quirks))
         messages = list(_never_empty(messages))
         if not (has_tools or quirks.undeclared_tools):
             messages = list(map(_as_prose, messages))
-    messages = list(_named(messages, quirks.names))
+    messages = list(_named(messages, quirks.names, is_in_group))
     if quirks.strict_turns:
-        messages = _in_strict_turns(messages)
+        messages = _in_strict_turns(messages, keeps_cache_marks=quirks.api == "messages")
     if not quirks.user_after_tool:
         messages = list(_with_results_noted(messages))
     return messages or [{"role": "user", "content": GO_ON}]
@@ -175,8 +177,8 @@ def _as_prose(message: Message) -> Message:
     return spoken | {"content": "\n".join(filter(None, [message["content"], *lines]))}
 
 
-def _named(messages: list[Message], style: str) -> Iterator[Message]:
-    """Names go in the text from the moment that a role has a second speaker.
+def _named(messages: list[Message], style: str, is_in_group: bool) -> Iterator[Message]:
+    """Names go in the text from a group's first message, and elsewhere from when a role has a second speaker.
 
     Earlier messages stay as they were sent, because prompt caches and signatures depend on that.
     """
@@ -193,7 +195,8 @@ def _named(messages: list[Message], style: str) -> Iterator[Message]:
         heard = speakers.setdefault(message["role"], set())
         if name:
             heard.add(name)
-            if (len(heard) > 1 or style != "text") and message["content"] and NATIVE not in message:
+            is_needed = len(heard) > 1 or style != "text" or (is_in_group and message["role"] == "user")
+            if is_needed and message["content"] and NATIVE not in message:
                 message["content"] = _joined(f"{name}:", message["content"], " ")
         yield message
 
@@ -207,14 +210,14 @@ def _name_field(name: str, style: str) -> str | None:
     return _NOT_IN_NAMES.sub("_", name)
 
 
-def _in_strict_turns(messages: list[Message]) -> list[Message]:
-    system: list[str] = []
+def _in_strict_turns(messages: list[Message], *, keeps_cache_marks: bool) -> list[Message]:
+    system: list[Any] = []
     turns: list[Message] = []
     for message in messages:
         is_blank = not text_of(message["content"]).strip()
         if message["role"] in ("system", "developer"):
             if is_blank or not turns:
-                system += [] if is_blank else [text_of(message["content"])]
+                system += [] if is_blank else [message["content"]]
                 continue
             message = {"role": "user", "content": message["content"]}
         elif is_blank and not ("tool_calls" in message or "function_call" in message):
@@ -229,7 +232,15 @@ def _in_strict_turns(messages: list[Message]) -> list[Message]:
         turns.append(message)
     if not turns or turns[-1]["role"] == "assistant":
         turns.append({"role": "user", "content": GO_ON})
-    return [{"role": "system", "content": "\n\n".join(system)}, *turns] if system else turns
+    return [{"role": "system", "content": _as_one(system, keeps_cache_marks)}, *turns] if system else turns
+
+
+def _as_one(contents: list[Any], keeps_cache_marks: bool) -> str | list[Message]:
+    if keeps_cache_marks:
+        parts = [part for content in contents for part in as_parts(content)]
+        if any("cache_control" in part for part in parts):
+            return parts
+    return "\n\n".join(map(text_of, contents))
 
 
 def _with_results_noted(messages: list[Message]) -> Iterator[Message]:

@@ -19,11 +19,19 @@ def identity_of(request: ModelRequest, templates: list[Message]) -> dict[str, An
     parameters = {k: _as_json(v) for k, v in parameters_of(config).items() if not k.endswith(_SECRET_ENDINGS)}
     if config.get("functions"):
         parameters["functions"] = config["functions"]
+    if (deployment := _deployment(config)) and deployment != config.get("model"):
+        parameters["azure_deployment"] = deployment
     if request.output_schema:
         parameters["output_schema"] = request.output_schema
     if request.messages is not templates and request.messages != templates:
         parameters["context"] = _as_json([message.get("content") for message in request.messages])
     return {"model": config.get("model"), "tools": config.get("tools") or None, "parameters": parameters}
+
+
+def _deployment(config: Mapping[str, Any]) -> Any:
+    """Azure answers by this, whatever `model` says."""
+    in_path = str(config.get("base_url")).partition("/openai/deployments/")[2]
+    return in_path.partition("/")[0].partition("?")[0] or config.get("azure_deployment")
 
 
 def _as_json(value: Any) -> Any:

@@ -18,9 +18,14 @@ _UNSUPPORTED = re.compile(
 )
 _TURNS = re.compile(
     r"must alternate|assistant messages at the end|message prefill|must end with a user|expected last role"
+    r"|system message must be at the beginning"
 )
-_REASONING = re.compile(r"invalid.{0,20}signature|thinking.{0,80}(bound|prefix|cannot be modified)|encrypted.content")
-_SCHEMA = re.compile(r"response_format|json_schema|output_config|text\.format|response_?json_?schema")
+_NAME = re.compile(r"messages(\[\d+\]|\.\d+)\.name\b")
+_REASONING = re.compile(
+    r"invalid.{0,20}signature|thinking.{0,80}(bound|prefix|cannot be modified)|encrypted.content"
+    r"|reasoning_(content|details)|extra_content"
+)
+_SCHEMA = re.compile(r"response_format|json_schema|output_config|text\.format|response_?json_?schema|with union types")
 
 _learned: dict[tuple[int, str], list[dict[str, Any]]] = {}
 
@@ -60,6 +65,10 @@ def _about_the_model(target: Target, failure: Failure, body: dict[str, Any]) -> 
         return {"tools_api": "responses"} if "tools" in body else {"api": "responses"}
     if re.search(r"missing .?reasoning_content|reasoning_content.{0,60}(missing|must be passed)", said):
         return {"reasoning": "required"}
+    if re.search(r"missing.{0,20}thought.?signature", said):
+        return {"thought_signatures": True}
+    if _NAME.search(said):
+        return {"names": "ascii" if "does not match" in said else "text"}
     if "stream_options" in body and "stream_options" in said:
         return {"stream_usage": False}
     if not _UNSUPPORTED.search(said):

@@ -42,7 +42,7 @@ class Quirks:
     schema_with_tools: bool = True
     reasons: bool = False
     """One of OpenAI's reasoning models."""
-    reasoning: str = "none"
+    reasoning: str = "given"
     """Which reasoning goes back: `none`, all that is `given`, or that and a stand-in where it is `required`."""
     thought_signatures: bool = False
     strip_dots: bool = False
@@ -72,7 +72,7 @@ _CHOICES: dict[str, tuple[str, ...]] = {
     "reasoning": ("none", "given", "required"),
 }
 
-_COMPATIBLE = Quirks(names="text", functions=False, limit_name="max_tokens")
+_COMPATIBLE = Quirks(names="text", functions=False, limit_name="max_tokens", reasoning="none")
 _STRICT = replace(_COMPATIBLE, strict_turns=True, call_ids="unique")
 _SELF_HOSTED = replace(_STRICT, schema="described", strict_tools=False)
 _ANTHROPIC = replace(_STRICT, api="messages", undeclared_tools=False, reasoning="given")
@@ -107,7 +107,7 @@ _OPENAI = Provider("openai", "https://api.openai.com/v1", ("OPENAI_API_KEY",), Q
 
 PROVIDERS = {
     "openai": _OPENAI,
-    "responses": replace(_OPENAI, quirks=Quirks(api="responses", reasoning="given")),
+    "responses": replace(_OPENAI, quirks=Quirks(api="responses")),
     "azure": Provider(
         "azure.ai.openai",
         None,
@@ -138,7 +138,6 @@ ALIASES = {"open_ai": "openai", "azure_ad": "azure", "gemini": "google", "llamac
 _REASONER = {
     "limit_name": "max_completion_tokens",
     "reasons": True,
-    "reasoning": "given",
     "refused": _LOG_ODDS | {"stop"},
 }
 _BEHIND_A_GATEWAY = {"strict_turns": True, "names": "text", "functions": False, "call_ids": "unique"}

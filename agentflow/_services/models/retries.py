@@ -8,7 +8,7 @@ import anyio
 
 from ..._values.budget import DEFAULT_OUTPUT_LIMIT
 from ..._values.calls import CallWatcher, ModelReply, ModelRequest
-from ..._values.errors import ContextOverflow
+from ..._values.errors import ConfigError, ContextOverflow
 from ..lifetimes import loop_resources
 from .attempts import Sending, is_rate_limit
 from .drafts import draft_for
@@ -67,8 +67,17 @@ class _Call:
         if not window:
             return None
         output = own_limit(self._target.parameters) or min(DEFAULT_OUTPUT_LIMIT, window // 4)
+        if output >= window:
+            raise ConfigError(
+                f"The output limit of {self._target.model!r}, {output:,} tokens, leaves `trim` no room for the request "
+                f"in a window of {window:,}. Lower `max_tokens`."
+            )
         options = self._request.options
-        return window - output - estimate([options.get("tools"), options.get("functions"), self._request.output_schema])
+        fixed = estimate([options.get("tools"), options.get("functions"), self._request.output_schema])
+        if output + fixed >= window:
+            text = f"the tools, the schema and the reply alone fill its window of {window:,} tokens."
+            raise Failure(text, ContextOverflow).as_error(self._target)
+        return window - output - fixed
 
     def delay_after(self, failure: Failure) -> float | None:
         """The seconds until the next attempt, or None for no more."""

@@ -28,6 +28,13 @@ def closed(schema: Schema, *, bounds: bool, recursion: bool) -> Schema | None:
         return None
 
 
+def unions_in(schema: Schema) -> int:
+    """In a closed schema."""
+    named = (part for key in ("properties", "$defs", "definitions") for part in schema.get(key, {}).values())
+    parts = [*named, *schema.get("anyOf", ()), *([schema["items"]] if "items" in schema else [])]
+    return ("anyOf" in schema or isinstance(schema.get("type"), list)) + sum(map(unions_in, parts))
+
+
 def _closed(schema: Any, bounds: bool) -> Schema:
     if not isinstance(schema, dict) or _is_open(schema):
         raise _Inexpressible

@@ -124,6 +124,7 @@ class Models:
             filled(request.messages, config.get("context"), format_strings=format_strings),
             config,
             request.output_schema,
+            request.is_in_group,
         )
 
     def _identity(self, index: int, request: ModelRequest) -> dict[str, Any]:
@@ -143,6 +144,8 @@ class Models:
         messages = self._request_for(indexes[0], request).messages
 
         def is_worth_keeping(reply: ModelReply) -> bool:
+            if request.is_usable is not None and not request.is_usable(reply):
+                return False
             # Without a limit of the config's own, a cut-off reply may be a budget's doing.
             config = self._config(reply.config_index, request.options)
             return reply.finish_reason != "length" or own_limit(config) is not None

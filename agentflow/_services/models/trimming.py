@@ -12,7 +12,10 @@ BYTES_PER_TOKEN = 3
 MEDIA_TOKENS = 1500
 CUT = "\n[…]\n"
 SHORTEST = 200
+WORTH_FILLING = 0.25
+"""A turn is shortened instead of dropped where this share of the room would go unused."""
 
+_INSTRUCTING = ("system", "developer")
 _CARRYOVER = "\nContext: \n"
 
 
@@ -33,16 +36,21 @@ def trimmed(messages: list[Message], room: int) -> list[Message]:
     if excess <= 0:
         return messages
     turns = _turns(messages)
-    task = next((place for place, turn in enumerate(turns) if turn[0].get("role") not in ("system", "developer")), 0)
-    end = task + 1
-    while excess > 0 and end < len(turns) - 1:
-        excess -= estimate(turns[end])
-        end += 1
-    kept = [message for turn in turns[: task + 1] + turns[end:] for message in turn]
+    task = next((place for place, turn in enumerate(turns) if turn[0].get("role") not in _INSTRUCTING), 0)
+    for place in range(task + 1, len(turns) - 1):
+        if excess > 0 and (turn := turns[place])[0].get("role") not in _INSTRUCTING:
+            excess -= estimate(turn)
+            turns[place] = _shortened(turn, -excess) if -excess > room * WORTH_FILLING else []
+    kept = [message for turn in turns for message in turn]
     if excess > 0 and kept:
         place = sum(map(len, turns[:task]))
         kept[place] = _with_less_carryover(kept[place], excess)
     return _with_texts_cut(kept, room)
+
+
+def _shortened(turn: list[Message], room: int) -> list[Message]:
+    cut = _with_texts_cut(turn, room)
+    return cut if estimate(cut) <= room else []
 
 
 def _turns(messages: list[Message]) -> list[list[Message]]:
@@ -73,7 +81,7 @@ def _with_texts_cut(messages: list[Message], room: int) -> list[Message]:
     texts = {
         place: message["content"].encode(errors="replace")
         for place, message in enumerate(messages)
-        if isinstance(message.get("content"), str) and message.get("role") not in ("system", "developer")
+        if isinstance(message.get("content"), str) and message.get("role") not in _INSTRUCTING
     }
     excess = estimate(messages) - room
     if excess <= 0 or not texts:

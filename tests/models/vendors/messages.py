@@ -18,7 +18,9 @@ def read(vendor, path, headers, body):
     require(conforms({k: v for k, v in body.items() if k not in _SAMPLING}, MessageCreateParams), "not the SDK's type")
     require(not ("temperature" in body and "top_p" in body), "temperature with top_p")
     require(body["max_tokens"] > body.get("thinking", {}).get("budget_tokens", 0), "no room beyond the thinking")
-    require(body.get("system", "none").strip(), "an empty system prompt")
+    system = body.get("system", "none")
+    texts = [system] if isinstance(system, str) else [block["text"] for block in system]
+    require(all(map(str.strip, texts)), "an empty system prompt")
     turns = body["messages"]
     require([turn["role"] for turn in turns] == ["user", "assistant"] * (len(turns) // 2) + ["user"], "turn order")
     waiting, used = [], []

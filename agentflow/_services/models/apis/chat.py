@@ -18,9 +18,8 @@ _BROKEN_OFF = ("error", "insufficient_system_resource", "abort")
 
 
 def body(draft: Draft) -> Json:
-    messages = draft.messages
-    if draft.quirks.reasoning != "none" or draft.quirks.thought_signatures:
-        messages = [_with_reasoning(message, draft) for message in messages]
+    needs_stand_ins = draft.quirks.reasoning == "required" or draft.quirks.thought_signatures
+    messages = [_with_reasoning(m, draft) if needs_stand_ins or NATIVE in m else m for m in draft.messages]
     made = {"model": draft.model, "messages": messages, "stream": draft.stream, **draft.parameters}
     if draft.stream and draft.quirks.stream_usage:
         made["stream_options"] = {"include_usage": True}

@@ -18,6 +18,7 @@ from ..failures import Failure
 Json = dict[str, Any]
 
 NO_PARAMETERS = {"type": "object", "properties": {}}
+_OURS = frozenset({"slot", "said"})
 
 
 @dataclass(slots=True)
@@ -114,16 +115,35 @@ def slot(kind: str, source: Json, *kept: str) -> Json:
 
 
 def native_of(parts: list[Json]) -> Json | None:
-    return {"parts": parts} if any(part.keys() != {"slot"} for part in parts) else None
+    """Where there are several text slots, each keeps what it `said`, so that the text can be divided again."""
+    if all(part.keys() <= _OURS for part in parts):
+        return None
+    if len(texts := _text_slots(parts)) == 1:
+        texts[0].pop("said", None)
+    return {"parts": parts}
 
 
-def woven(message: Message, texts: list[Json], calls: list[Json]) -> Iterator[Json]:
+def _text_slots(parts: list[Json]) -> list[Json]:
+    return [part for part in parts if part.get("slot") == "text"]
+
+
+def _divided(texts: list[Json], key: str, slots: list[Json]) -> list[Json]:
+    pieces = [part.get("said", "") for part in slots]
+    if len(texts) == 1 and "".join(texts[0][key].split()) == "".join("".join(pieces).split()):
+        return [texts[0] | {key: piece} for piece in pieces]
+    return [*[{}] * (len(slots) - 1), *texts]  # edited text goes in the last place, since no turn may end in reasoning
+
+
+def woven(message: Message, texts: list[Json], calls: list[Json], text_key: str = "text") -> Iterator[Json]:
     """The message's text and calls as they are now, since a hook may have edited them, among its reasoning."""
+    parts = message[NATIVE].get("parts", ()) if NATIVE in message else ()
+    if parts and len(slots := _text_slots(parts)) > 1:
+        texts = _divided(texts, text_key, slots)
     waiting = {"text": iter(texts), "call": iter(calls)}
-    for part in message.get(NATIVE, {}).get("parts", ()):
+    for part in parts:
         if "slot" not in part:
             yield part
-        elif (current := next(waiting[part["slot"]], None)) is not None:
-            yield current | {key: value for key, value in part.items() if key != "slot"}
+        elif current := next(waiting[part["slot"]], None):
+            yield current | {key: value for key, value in part.items() if key not in _OURS}
     yield from waiting["text"]
     yield from waiting["call"]

@@ -6,7 +6,7 @@ from ...._values.calls import NATIVE
 from ...._values.errors import ModelError
 from ...._values.messages import Message, text_of
 from ...._values.usage import Usage
-from ..drafts import Draft
+from ..drafts import Draft, warn_once
 from ..failures import Failure, refusal
 from ..history import as_parts
 from .common import (
@@ -70,6 +70,8 @@ def _fit_thinking(draft: Draft) -> None:
     thinking = parameters.get("thinking") or {}
     if thinking.get("type") == "enabled" and _is_in_foreign_tool_loop(draft.messages):
         del parameters["thinking"]  # it cannot start in the middle of a turn
+        text = f"The model {draft.model!r} is sent no `thinking` after a tool call whose reasoning it does not have."
+        warn_once(draft.model, text)
     elif thinking.get("type") in ("enabled", "adaptive"):
         draft.limit = draft.limit or thinking.get("budget_tokens", 3 * DEFAULT_LIMIT) + DEFAULT_LIMIT
         draft.drop("temperature", "top_k", "top_p")
@@ -144,7 +146,10 @@ def answer(body: Json) -> Answer:
     for block in body["content"]:
         if block["type"] == "text":
             texts.append(block["text"])
-            parts.append(slot("text", block))
+            if parts and "said" in parts[-1]:
+                parts[-1]["said"] += block["text"]
+            elif block["text"].strip():  # a blank block is refused when it goes back
+                parts.append(slot("text", block) | {"said": block["text"]})
         elif block["type"] == "tool_use":
             calls.append(tool_call(block.get("id"), block["name"], block.get("partial_json") or block.get("input")))
             parts.append(slot("call", block))

@@ -18,6 +18,7 @@ _SAME = (
     *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
 )
 _PARAMETERS = dict(zip(_SAME, _SAME, strict=True))
+_BETWEEN_MESSAGES = "\n\n"
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -67,7 +68,7 @@ def _items(message: Message) -> Iterator[Json]:
     else:
         calls = [{"type": "function_call", "call_id": c["id"], **c["function"]} for c in message.get("tool_calls", ())]
         texts = [{"type": "message", "role": role, "content": text_of(content)}] if content or not calls else []
-        yield from map(_as_output, woven(message, texts, calls))
+        yield from map(_as_output, woven(message, texts, calls, "content"))
 
 
 def _as_output(item: Json) -> Json:
@@ -98,15 +99,16 @@ def answer(body: Json) -> Answer:
     for item in body["output"]:
         if item["type"] == "message":
             pieces += item["content"]
-            parts.append(slot("text", item, "id", "phase"))
+            if said := "".join(piece["text"] for piece in item["content"] if piece["type"] == "output_text"):
+                parts.append(slot("text", item, "id", "phase") | {"said": said})
         elif item["type"] == "function_call":
             calls.append(tool_call(item.get("call_id"), item["name"], item.get("arguments")))
             parts.append(slot("call", item, "id"))
         elif item["type"] == "reasoning" and item.get("encrypted_content"):
             parts.append({key: value for key, value in item.items() if value is not None and key != "status"})
     if all("slot" in part for part in parts):  # ids serve only to tie items to their reasoning
-        parts = [slot(part["slot"], part, "phase") for part in parts]
-    message = assistant("".join(piece["text"] for piece in pieces if piece["type"] == "output_text"), calls)
+        parts = [slot(part["slot"], part, "phase", "said") for part in parts]
+    message = assistant(_BETWEEN_MESSAGES.join(part["said"] for part in parts if "said" in part), calls)
     finish = "length" if body.get("status") == "incomplete" else "tool_calls" if calls else "stop"
     made = Answer(message, finish, body.get("model"), body.get("id"), _usage(body.get("usage")), native_of(parts))
     if declined := "".join(piece["refusal"] for piece in pieces if piece["type"] == "refusal"):
@@ -134,13 +136,19 @@ class _Collector:
         self.ended = False
         self._items: list[Json] = []
         self._response: Json = {}
+        self._gap = ""
 
     def add(self, event: Json) -> str | None:
         kind = event.get("type")
         if kind == "response.output_text.delta":
-            return "".join([event["delta"]])
+            if not event["delta"]:
+                return None
+            gap, self._gap = self._gap, ""
+            return "".join([gap, event["delta"]])
         if kind == "response.output_item.done":
-            self._items.append(event["item"])
+            self._items.append(item := event["item"])
+            if item["type"] == "message" and any(piece.get("text") for piece in item["content"]):
+                self._gap = _BETWEEN_MESSAGES
         elif kind in _ENDS:
             self._response, self.ended = event["response"], True
         return None

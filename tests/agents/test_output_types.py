@@ -1,0 +1,61 @@
+import json
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any, Literal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agentflow._engine.output_types import output_type_for
+
+
+@pytest.mark.parametrize(
+    ("wanted", "text", "value"),
+    [
+        (int, "3\nTERMINATE", 3),
+        (Literal["yes", "no"], "yes", "yes"),
+        (str, '{"value": "</think> TERMINATE"}', "</think> TERMINATE"),
+        (dict[str, int], '<think>Maybe {"a": 0}?</think>{"a": 1}', {"a": 1}),
+        (dict[str, int], 'As [1] says, it is {"a": 1}.', {"a": 1}),
+        (list[int], "The numbers: [1, 2]. Done.", [1, 2]),
+        (list[dict[str, int]], 'Here.\n[{"a": 1}]', [{"a": 1}]),
+        (list[Decimal], "[12345678901234567.89, 0.5]", [Decimal("12345678901234567.89"), Decimal("0.5")]),
+        (list[Any], "[0.10000000000000000001]", [0.1]),
+    ],
+)
+def test_a_clear_answer_is_read(wanted, text, value):
+    assert output_type_for(wanted).parse(text) == value
+
+
+@pytest.mark.parametrize(
+    ("wanted", "text"),
+    [
+        (list[int], "I cannot answer. See [1]."),
+        (str, "I cannot answer."),
+        (Literal["yes", "no"], "maybe"),
+        (dict[str, int], '<think>Maybe {"a": 0}'),
+    ],
+)
+def test_what_is_no_answer_is_refused(wanted, text):
+    with pytest.raises(ValueError, match="not JSON"):
+        output_type_for(wanted).parse(text)
+
+
+def containers(inner):
+    return st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abc"), inner, max_size=3)
+
+
+@given(containers(st.recursive(st.integers(0, 99), containers, max_leaves=5)), st.sampled_from(["", "Here: "]))
+def test_no_fragment_of_unfinished_json_passes_for_the_answer(value, prose):
+    wanted, text = output_type_for(Any), prose + json.dumps(value)
+    assert wanted.parse(text) == value
+    for end in range(len(text)):
+        with pytest.raises(ValueError, match="not JSON"):
+            wanted.parse(text[:end])
+
+
+@given(st.lists(st.sampled_from(["{", "}", "[", "]", '"a"', ":", "1e9999999999999999999", "1.5", "```\n", "</think>"])))
+def test_any_text_gives_a_value_or_a_value_error(pieces):
+    with suppress(ValueError):
+        assert isinstance(output_type_for(list[Decimal]).parse("".join(pieces)), list)
