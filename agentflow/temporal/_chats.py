@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from contextlib import suppress
+from itertools import chain
 
 import anyio
 from temporalio import activity
@@ -42,11 +43,11 @@ class Chats:
     def __init__(self, setup: Setup, plans: Plans, heartbeat_timeout: float) -> None:
         self.setup, self.plans, self.heartbeat_timeout = setup, plans, heartbeat_timeout
         self._at_work: dict[shared.Key, set[_Chat]] = {}
-        self._is_leaving = False
+        self._is_draining = False
 
     @activity.defn(name=payloads.CHAT)
     async def chat(self, turn: Turn) -> str:
-        if self._is_leaving:
+        if self._is_draining:
             raise retry("The worker is stopping.")
         chat, key = _Chat(self, turn, activity.info().attempt), (turn.attempt.run_id, turn.attempt.scope)
         self._at_work.setdefault(key, set()).add(chat)
@@ -69,12 +70,23 @@ class Chats:
             if chat.since <= as_of:
                 chat.stop(error_from(error))
 
-    def leave(self) -> None:
-        """Stop every chat, and let other workers go on with them."""
+    def drain(self) -> None:
+        """Take no more chats, and start no tool that leaving could put in doubt."""
+        self._is_draining = True
+        for chat in chain.from_iterable(self._at_work.values()):
+            chat.drain()
+
+    def drain(self) -> None:
+        """Take no more chats, and start no tool that leaving could cut off."""
         self._is_leaving = True
         for chats in self._at_work.values():
             for chat in chats:
-                chat.leave()
+                chat.drain()
+
+    def leave(self) -> None:
+        """Stop every chat, and let other workers go on with them."""
+        for chat in chain.from_iterable(self._at_work.values()):
+            chat.leave()
 
 
 class _Chat:
@@ -86,15 +98,25 @@ class _Chat:
         self._host = Host("", lambda _: None, chats.setup.question_timeout, shares_run=True)
         self._scope = anyio.CancelScope()
         self._run: SharedRun | None = None
+        self._winding_down: asyncio.Task[None] | None = None
         self._may_have_ended = turn.is_repeat or tries > 1
         self._interruption: Exception | None = None
 
     def stop(self, error: Exception) -> None:
         """After a control error, calls in flight may finish, since they are paid for already."""
-        if self._run is not None and isinstance(error, CONTROL_ERRORS):
-            self._run.halt(error)
-        else:
+        if self._run is None:
             self._scope.cancel()
+        elif isinstance(error, CONTROL_ERRORS):
+            self._run.halt(error)
+        elif self._winding_down is None:
+            self._winding_down = asyncio.create_task(self._run.wind_down())
+            self._winding_down.add_done_callback(lambda _: self._scope.cancel())
+
+    def drain(self) -> None:
+        self._host.draining = True
+
+    def drain(self) -> None:
+        self._host.draining = True
 
     def leave(self) -> None:
         self._host.leaving = not self._scope.cancel_called

@@ -14,7 +14,7 @@ from .._engine.options import MOST_CHATS_BY_DEFAULT
 from .._engine.outcomes import described
 from .._engine.shared_run import transcripts_in
 from .._services.store import Store, control, shared
-from .._values.errors import RunNotFound, StoreError
+from .._values.errors import RunBusy, RunNotFound, StoreError
 from .._values.records import Histories
 from . import _payloads as payloads
 from ._payloads import AttemptId, Board, News
@@ -42,7 +42,7 @@ def retried_in_silence(attempt: AttemptId) -> Iterator[None]:
     except ApplicationError:
         raise
     except Exception as error:
-        trace = None if isinstance(error, StoreError) else error
+        trace = None if isinstance(error, StoreError | RunBusy) else error
         logger.warning("A step of run %r will be tried again: %s", attempt.run_id, described(error), exc_info=trace)
         raise retry("See the worker's log.") from None
 
@@ -81,6 +81,8 @@ class Steps:
         graph = payloads.pack_graph(planned.own)
         if planned.difference is not None:
             await self._adopt_version(attempt, planned, is_new=not before.last_seq)
+        elif any(planned.stored.options.get(name) != value for name, value in options.stored().items()):
+            await in_store(self._store, attempt).replan(planned.own)  # readers go by the stored options
         done: list[int] = []
         # A resumed or changed run replays its finished chats, to find what differs from their record.
         if not (before.is_queued or planned.difference or options.on_change == "rerun"):

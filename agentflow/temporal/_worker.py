@@ -65,6 +65,8 @@ async def working(runtime: Runtime, max_chats: int | None = None) -> AsyncIterat
         await asyncio.sleep(0)  # a worker that has not begun cannot be shut down
         yield polling
     finally:
+        chats.drain()
+        chats.drain()
         stopping = asyncio.create_task(worker.shutdown())
         try:
             await asyncio.wait([polling], timeout=setup.drain_timeout)

@@ -124,14 +124,8 @@ async def test_after_a_control_error_calls_in_flight_finish_and_no_other_starts(
 
 
 async def test_a_tool_that_a_leaving_worker_cut_off_is_in_doubt(lab, make_runtime):
-    user, bot, calls = lab.plain("user"), lab.bot("bot", tool_calls(("pay", {})), "thanks"), []
-
-    async def pay() -> str:
-        calls.append(1)
-        await asyncio.sleep(60)
-
-    agentflow.register_function(pay, caller=bot, executor=user, description="Pay.")
-    flows = {"f": [entry(user, bot, max_turns=2)]}
+    calls = []
+    flows = {"f": [paying(lab, tool_calls(("pay", {})), calls, 60)]}
     async with make_runtime(flows, drain_timeout=0) as runtime:
         await runtime.start("f", run_id="r")
         await eventually(lambda: calls)
@@ -141,7 +135,45 @@ async def test_a_tool_that_a_leaving_worker_cut_off_is_in_doubt(lab, make_runtim
             await run.result()
         await runtime.store.resolve_tool("r", caught.value.call_id, result="paid")
         await run.resume()
-        assert (contents((await run.result())[0])[2:], calls) == (["paid", "thanks"], [1])
+        assert (contents((await run.result())["pay"])[2:], calls) == (["paid", "thanks"], ["begun"])
+
+
+def paying(lab, reply, payments, seconds=0):
+    user, bot = lab.plain("user"), lab.bot("bot", reply, "thanks")
+
+    async def pay() -> str:
+        payments.append("begun")
+        await asyncio.sleep(seconds)
+        payments.append("ended")
+        return "paid"
+
+    agentflow.register_function(pay, caller=bot, executor=user, description="Pay.")
+    return entry(user, bot, max_turns=2, chat_id="pay")
+
+
+async def test_a_draining_worker_leaves_a_tool_for_the_next(lab, make_runtime):
+    reply, payments = Gate(tool_calls(("pay", {}))), []
+    flows = {"f": [paying(lab, reply, payments)]}
+    async with make_runtime(flows, drain_timeout=1) as runtime:
+        await runtime.start("f", run_id="r")
+        await eventually(lambda: lab.calls)
+        asyncio.get_running_loop().call_later(0.1, reply.set)
+    assert payments == []
+    async with make_runtime(flows) as runtime:
+        assert (await (await runtime.get("r")).result())["pay"].summary == "thanks"
+    assert payments == ["begun", "ended"]
+
+
+async def test_a_failure_lets_another_chats_tool_end(lab, make_runtime):
+    failure, payments = Gate(401), []
+    bad = entry(lab.plain("user"), lab.bot("bad", failure), chat_id="bad")
+    async with make_runtime({"f": [paying(lab, tool_calls(("pay", {})), payments, 1), bad]}) as runtime:
+        run = await runtime.start("f")
+        await eventually(lambda: payments)
+        failure.set()
+        with pytest.raises(agentflow.ModelAccessDenied):
+            await run.result()
+    assert payments == ["begun", "ended"]
 
 
 async def test_questions_hold_no_slot_and_are_answered_or_expire_while_another_chat_works(lab, make_runtime, store):
