@@ -14,12 +14,16 @@ from .._engine.outcomes import described
 from .._engine.pacing import take_turn
 from .._engine.run import Host
 from .._engine.scheduler import Suspended
-from .._services.store import claim_run
-from .._values.errors import RunBusy, RunCancelled, StoreError
+from .._services.store import claim_run, control
+from .._services.store.runs import TAKEOVERS
+from .._values.errors import AgentflowError, RunBusy, RunCancelled, StoreError
 from .._values.events import BaseEvent
 from .._values.records import RunSpec
 from .engine import Setup
 from .live import Outcome
+
+MOST_CRASHES = 5
+"""In a row and with no progress. The run may be what kills its process."""
 
 logger = logging.getLogger("agentflow")
 
@@ -35,10 +39,13 @@ class Attempt:
         self._channel = setup.channels.of(spec.run_id, spec.scope)
         self._host = Host(spec.flow, self._on_event, setup.question_timeout)
         self._scope = anyio.CancelScope()
-        self._end_seq: int | None = None
+        self._ending: BaseEvent | None = None
 
     def cancel(self) -> None:
         self._scope.cancel()
+
+    def drain(self) -> None:
+        self._host.draining = True
 
     def leave(self) -> None:
         """Stop, and let another owner go on."""
@@ -51,16 +58,25 @@ class Attempt:
         try:
             with self._scope:
                 await take_turn()
+                await self._refuse_to_crash_again()
                 await self._execute(job or await self._setup.flows.load(self._spec))
         except (Suspended, RunCancelled):
             pass
         except BaseException as error:
-            if self._end_seq is not None:
+            if self._ending is not None:
                 logger.warning("Run %r ended with %s", self._spec.run_id, described(error))
             elif isinstance(error, StoreError | asyncio.CancelledError | GeneratorExit):
                 raise
             elif not isinstance(error, RunBusy):
                 await self.give_up(error)
+
+    async def _refuse_to_crash_again(self) -> None:
+        where = (self._setup.store, self._spec.run_id, self._spec.scope)
+        if TAKEOVERS in self._spec.options and await control.crashes_in_a_row(*where) >= MOST_CRASHES:
+            raise AgentflowError(
+                f"The process that had run {self._spec.run_id!r} died {MOST_CRASHES} times in a row, and the run got "
+                "no further. Find the cause, then resume it."
+            )
 
     async def _execute(self, job: Job) -> None:
         with self._channel.attempt():
@@ -75,8 +91,8 @@ class Attempt:
                 logger.warning("In run %r, chat %r failed with %s", self._spec.run_id, chat_id, described(result.error))
 
     def _keep(self, outcome: Outcome) -> None:
-        if self._end_seq is not None:
-            self._channel.outcome = (self._end_seq, outcome)
+        if self._ending is not None:
+            self._channel.outcome = (self._ending, outcome)
 
     async def give_up(self, error: BaseException) -> None:
         """End a run that cannot be taken up, which would otherwise be tried for ever. It can still be resumed."""
@@ -88,5 +104,5 @@ class Attempt:
     def _on_event(self, event: BaseEvent) -> None:
         self.has_begun = True
         if event.type == "run_ended":
-            self._end_seq = event.seq
+            self._ending = event
         self._channel.put(event)

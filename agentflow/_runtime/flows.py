@@ -9,10 +9,11 @@ from typing import Any
 
 from .._engine.claim import spec_for
 from .._engine.lifecycle import Job, check
-from .._engine.options import OPTION_NAMES, Options
+from .._engine.options import Options
 from .._engine.plan import Plan, Queue
 from .._services.bridge import call
 from .._services.store import Store
+from .._services.store.runs import OVERRIDES
 from .._values.budget import Budget
 from .._values.errors import ConfigError
 from .._values.messages import copied
@@ -43,7 +44,7 @@ class _Inputs(dict[str, Any]):
 
 
 class Flows:
-    def __init__(self, flows: Mapping[str, Flow], store: Store) -> None:
+    def __init__(self, flows: Mapping[str, Flow], store: Store, defaults: Options) -> None:
         if not isinstance(flows, Mapping):
             raise ConfigError(f"`flows` must be a dict from names to flows, not a {type(flows).__name__}.")
         for name, flow in flows.items():
@@ -53,23 +54,33 @@ class Flows:
                 raise ConfigError(
                     f"Flow {name!r} must be a queue, or a function from inputs to one, not a {type(flow).__name__}."
                 )
-        self._flows, self._store = dict(flows), store
+        self._flows, self._defaults = dict(flows), replace(defaults, store=store)
 
     @property
     def names(self) -> list[str]:
         return list(self._flows)
 
-    async def prepare(self, name: str, options: Options) -> tuple[RunSpec, Job]:
-        """A new run, with all checked that can be before it starts. The options have its id."""
-        job = await self._job(name, replace(options, inputs=_as_json(options.inputs or {}), store=self._store))
+    async def prepare(self, name: str, overrides: Mapping[str, Any], **identity: Any) -> tuple[RunSpec, Job]:
+        """A new run, with all checked that can be before it starts. `identity` is its id, inputs, scope and session."""
+        options = replace(self._defaults, **identity, **_given(overrides))
+        job = await self._job(name, replace(options, inputs=_as_json(options.inputs or {})))
         plan = _plan(job)
         await check(plan, job.options)
         assert options.run_id is not None
-        return spec_for(options.run_id, options.scope, job.options, plan, flow=name), job
+        spec = spec_for(options.run_id, options.scope, job.options, plan, flow=name)
+        if own := as_stored(overrides):
+            spec.options[OVERRIDES] = own
+        return spec, job
 
     async def load(self, spec: RunSpec) -> Job:
         """The job of a stored run, which has no host yet. Plan it with `spec.mode`."""
-        return await self._job(spec.flow, options_of(spec, self._store))
+        own = dict(spec.options.get(OVERRIDES, {}))
+        if "budget" in own:
+            own["budget"] = Budget(**own["budget"])
+        options = replace(
+            self._defaults, run_id=spec.run_id, inputs=spec.inputs, scope=spec.scope, session=spec.session, **own
+        )
+        return await self._job(spec.flow, options)
 
     async def _job(self, name: object, options: Options) -> Job:
         if not isinstance(name, str) or name not in self._flows:
@@ -80,18 +91,22 @@ class Flows:
         return Job(await call(flow, _Inputs(copied(dict(options.inputs or {})))), options, fills_inputs=False)
 
 
-def options_of(spec: RunSpec, store: Store) -> Options:
-    stored = {name: value for name, value in spec.options.items() if name in OPTION_NAMES}
-    stored["budget"] = Budget(**stored["budget"]) if stored.get("budget") else None
-    return Options(
-        inputs=spec.inputs, store=store, run_id=spec.run_id, scope=spec.scope, session=spec.session, **stored
-    )
+def _given(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in overrides.items() if value is not None}
+
+
+def as_stored(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are not None, checked and as JSON."""
+    given = _given(overrides)
+    return {name: value for name, value in Options(**given).stored().items() if name in given}
 
 
 def _plan(job: Job) -> Plan:
     try:
         return job.plan()
     except ConfigError as error:
+        if not job.fills_inputs:
+            raise BadRequest(f"The flow built no valid queue from these inputs. {error}") from None
         fault = str(error)
     replace(job, fills_inputs=False).plan()  # raises if the queue itself is at fault
     raise BadRequest(fault)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator
-from typing import Any
 
 import anyio
 
-from .._engine.options import OnChange, Options
+from .._engine.options import OnChange
 from .._services.store import control
 from .._services.store.store import check_count
 from .._values.budget import Budget
 from .._values.events import Event, Question
 from .._values.results import ChatId, ChatResult, RunStatus
 from .engine import Engine, Setup
-from .flows import BadRequest
+from .flows import BadRequest, as_stored
 from .following import Follower
-from .results import stored_outcome
+from .results import own_copies, stored_outcome
 
 CANCEL_SECONDS = 5.0
 
@@ -40,7 +39,7 @@ class RunHandle:
         return self.id
 
     async def status(self) -> RunStatus:
-        """A run that is queued counts as `running`."""
+        """A run that is queued counts as `running`, and one that has only questions left as `waiting`."""
         return await control.status(*self._where)
 
     def events(self, after: int = 0) -> AsyncGenerator[Event, None]:
@@ -62,12 +61,13 @@ class RunHandle:
     async def result(self) -> dict[ChatId, ChatResult]:
         """Wait for the run's end, then return or raise what `a_initiate_chats` would."""
         state = await self._follower.end()
-        seq, outcome = self._follower.channel.outcome or (None, None)
-        if outcome is None or seq != state.last_seq:
+        ending, outcome = self._follower.channel.outcome or (None, None)
+        # The `seq` alone could be that of a deleted run with this id.
+        if outcome is None or [ending] != await control.events(*self._where, state.last_seq - 1, 1):
             outcome = await stored_outcome(self._setup, self.id, self.scope)
         if isinstance(outcome, Exception):
             raise outcome
-        return dict(outcome)
+        return own_copies(outcome)
 
     async def cancel(self) -> None:
         """Stop the run, and wait a few seconds at most until it has. A run that has ended stays as it is."""
@@ -78,15 +78,14 @@ class RunHandle:
     async def resume(self, *, budget: Budget | None = None, on_change: OnChange | None = None) -> None:
         """Go on with a failed, cancelled or over-budget run, paying only for what is left. Raises `RunBusy` if it runs.
 
-        An option that is given replaces the run's own.
+        An option that is given holds for this run from now on. A crashed run needs no call, and one does no harm.
         """
         self._setup.channels.require_open_here()
-        given: dict[str, Any] = {"budget": budget, "on_change": on_change}
-        given = {name: value for name, value in given.items() if value is not None}
-        changes = {name: value for name, value in Options(**given).stored().items() if name in given}
+        changes = as_stored({"budget": budget, "on_change": on_change})
         state = await control.state(*self._where)
         if state.flow not in self._setup.flows.names:
             raise BadRequest(f"Run {self.id!r} is not of one of this Runtime's flows, so it cannot be resumed here.")
+        await self.status()  # a run that is being parked is not busy
         if await control.reopen(*self._where, changes, engine=self._engine._mark):
             await self._wake()
 

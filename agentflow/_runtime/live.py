@@ -88,8 +88,8 @@ class Channel:
         self.is_live = False
         self.seq = 0
         """Of the latest stored event that came through here."""
-        self.outcome: tuple[int, Outcome] | None = None
-        """Of the latest attempt in this process, with the `seq` of its `run_ended`."""
+        self.outcome: tuple[BaseEvent, Outcome] | None = None
+        """Of the latest attempt in this process, with its `run_ended`."""
         self._lock = threading.Lock()
         self._listeners: list[Listener] = []
         self._replies: dict[str, tuple[Token, list[str]]] = {}

@@ -168,6 +168,8 @@ class LocalEngine:
             attempt.leave()
 
     async def _drain(self, scanning: asyncio.Task[None]) -> None:
+        for attempt in self._attempts.values():
+            attempt.drain()
         try:
             if self._tasks:
                 await asyncio.wait(self._tasks, timeout=self._setup.drain_timeout)

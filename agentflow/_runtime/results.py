@@ -1,18 +1,44 @@
-"""The outcome of a run that ended elsewhere, rebuilt from the store."""
+"""A run's outcome for one caller: copied, or rebuilt from the store if the run ended elsewhere."""
 
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
 
 from .._engine.outcomes import error_from, typed_output
 from .._services.store import StoredRun, control
 from .._values.errors import RunCancelled, ToolInDoubt
 from .._values.events import ChatEnded
-from .._values.results import ChatId
+from .._values.messages import copied
+from .._values.results import ChatId, ChatResult
 from .engine import Setup
 from .live import Outcome
 
 logger = logging.getLogger("agentflow")
+
+
+def own_copies(results: dict[ChatId, ChatResult]) -> dict[ChatId, ChatResult]:
+    """Every handle of a run has the same results, and one caller's edits must not reach the next."""
+    return {
+        chat_id: replace(
+            result,
+            chat_history=copied(result.chat_history),
+            summary=copied(result.summary),
+            cost=copied(result.cost),
+            human_input=copied(result.human_input),
+            output=_deep_copy(result.output),
+        )
+        for chat_id, result in results.items()
+    }
+
+
+def _deep_copy(output: Any) -> Any:
+    with suppress(Exception):  # a validator may have put a lock or a client in it
+        return deepcopy(output)
+    return output
 
 
 async def stored_outcome(setup: Setup, run_id: str, scope: str | None) -> Outcome:
@@ -43,7 +69,10 @@ async def _restore_errors(setup: Setup, run: StoredRun) -> dict[str | None, Exce
         described |= {e.chat_id: e.error for e in page if isinstance(e, ChatEnded) and e.error and e.chat_id in failed}
     causes: dict[str | None, Exception] = {}
     for chat_id, description in described.items():
-        run.results[chat_id].error = causes[description] = error_from(description)
+        chat, error = run.chats[chat_id], error_from(description)
+        error.add_note(f"In chat {chat_id!r} ({chat.sender} to {chat.recipient}).")
+        run.results[chat_id].error = error
+        causes.setdefault(description, error)
     return causes
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import math
 import os
+import shutil
+import tempfile
 import uuid
-from collections.abc import Mapping
-from contextlib import AsyncExitStack
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager
 from typing import Any, Self
 
 from .._engine.options import OnChange, OnError, Options
@@ -29,11 +30,13 @@ class Runtime:
     """Starts runs of named flows, and takes over those that crashed. Use it with `async with`.
 
     A flow is a queue, whose messages are filled from the inputs, or a plain or async function from the inputs to
-    a queue. Any number of processes can each have a `Runtime` on one store.
+    a queue. Any number of processes can each have a `Runtime` on one store. With no `store` and no
+    `AGENTFLOW_STORE`, it has a temporary one, and all its runs are lost when it is left.
 
-    `max_concurrency`, `on_error`, `on_change` and `budget` are defaults for its runs. Past `max_active_runs` in
-    this process, runs wait in the store, and past `max_queued_runs` there, `start` raises `RunBusy`. A question
-    expires after `question_timeout` seconds. Leaving gives runs `drain_timeout` seconds, and the rest stay resumable.
+    `max_concurrency`, `on_error`, `on_change` and `budget` hold for every run that it works on, whoever started it,
+    unless `start` or `resume` replaced them. Past `max_active_runs` in this process, runs wait in the store, and
+    past `max_queued_runs` there, `start` raises `RunBusy`. A question expires after `question_timeout` seconds.
+    Leaving gives runs `drain_timeout` seconds, and the rest stay resumable.
     """
 
     def __init__(
@@ -53,10 +56,17 @@ class Runtime:
     ) -> None:
         if engine is not None and not hasattr(engine, "_serving"):
             raise ConfigError(f"`engine` must be agentflow.temporal.Temporal(...) or None, not {engine!r:.80}.")
-        store = _store_from(store)
-        self._defaults = Options(max_concurrency=max_concurrency, on_error=on_error, on_change=on_change, budget=budget)
+        store = os.environ.get("AGENTFLOW_STORE") or None if store is None else store
+        self._temporary_folder: str | None = None
+        if store is None:
+            if engine is not None:
+                raise ConfigError("Workers find their runs in a store: pass `store=`, or set AGENTFLOW_STORE.")
+            self._temporary_folder = os.path.join(tempfile.gettempdir(), f"agentflow-{uuid.uuid4().hex}")
+            store = os.path.join(self._temporary_folder, "runs.db")
+        store = store if isinstance(store, Store) else Store(store)
+        defaults = Options(max_concurrency=max_concurrency, on_error=on_error, on_change=on_change, budget=budget)
         self._setup = Setup(
-            Flows(flows, store),
+            Flows(flows, store, defaults),
             store,
             Channels(),
             None if question_timeout is None else check_seconds("question_timeout", question_timeout),
@@ -76,6 +86,8 @@ class Runtime:
             raise ConfigError("This Runtime is already open.")
         self._exits = exits = AsyncExitStack()
         try:
+            if self._temporary_folder is not None:
+                exits.enter_context(_private_folder(self._temporary_folder))
             await exits.enter_async_context(loop_resources())
             await exits.enter_async_context(open_store(self.store))
             exits.enter_context(self._setup.channels.opened())
@@ -114,10 +126,10 @@ class Runtime:
             "on_error": on_error,
             "on_change": on_change,
         }
-        own = {name: value for name, value in own.items() if value is not None}
-        options = replace(self._defaults, run_id=run_id, inputs=inputs, scope=scope, session=session, **own)
         await take_turn()
-        spec, job = await self._setup.flows.prepare(flow, options)
+        spec, job = await self._setup.flows.prepare(
+            flow, own, run_id=run_id, inputs=inputs, scope=scope, session=session
+        )
         self._setup.channels.require_open_here()
         run = RunHandle(self._setup, self._engine, run_id, scope)
         if earlier := await self._engine._start(spec, job):
@@ -130,11 +142,16 @@ class Runtime:
         return RunHandle(self._setup, self._engine, run_id, scope)
 
 
-def _store_from(where: str | os.PathLike[str] | Store | None) -> Store:
-    where = os.environ.get("AGENTFLOW_STORE") or None if where is None else where
-    if where is None:
-        raise ConfigError("A Runtime keeps its runs in a store: pass store='runs.db', or set AGENTFLOW_STORE.")
-    return where if isinstance(where, Store) else Store(where)
+@contextmanager
+def _private_folder(path: str) -> Iterator[None]:
+    try:
+        os.mkdir(path, 0o700)
+    except OSError as error:  # as when a forked worker has made it
+        raise ConfigError(f"This Runtime cannot make its temporary store ({error}). Pass store='runs.db'.") from None
+    try:
+        yield
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _refuse_another(earlier: RunSpec, spec: RunSpec) -> None:

@@ -7,7 +7,9 @@ import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal, TypeVar
+from functools import wraps
+from functools import update_wrapper
+from typing import Any, Literal, TypeVar, cast
 
 from .._engine import code_runs, model_replies, tool_calls
 from .._engine.entrance import awaited, blocking
@@ -23,8 +25,41 @@ Signature = str | dict[str, Any]
 """A schema, or the name of one to remove."""
 
 
+def _without_execution_options(method: F) -> F:
+    @wraps(method)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        if misplaced := keywords.keys() & {"needs_approval", "idempotent"}:
+            raise TypeError(f"Pass `{min(misplaced)}` to register_for_execution, on the agent that runs the tool.")
+        return method(*arguments, **keywords)
+
+    return cast(F, checked)
+
+
+class OfferedTool:
+    """A function as a model is offered it. It can be registered, or lent to `run`, under that name."""
+
+    def __init__(self, func: Callable[..., Any], schema: Message) -> None:
+        update_wrapper(self, func, updated=())
+        self.func, self.name, self.description = func, schema["name"], schema.get("description")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs)
+
+
+class _Tools:
+    """AG2 Classic's `agent.tools`. It is no property, since AutoGen 0.2's programs use that name for their own ends."""
+
+    def __get__(self, agent: Tooling | None, owner: type) -> Any:
+        if agent is None:
+            return self
+        config, functions = agent.llm_config or {}, agent._live_settings.offered
+        schemas = [tool.get("function", tool) for key in ("tools", "functions") for tool in config.get(key) or ()]
+        return [OfferedTool(functions[schema["name"]], schema) for schema in schemas if schema.get("name") in functions]
+
+
 @stock_methods
 class Tooling(AgentState):
+    tools = _Tools()
     _function_map = Setting[dict[str, Callable[..., Any]]]("function_map")
     _normalize_name = staticmethod(model_replies.normalized_name)
 
@@ -76,13 +111,14 @@ class Tooling(AgentState):
         quietly = _only_if_set(silent_override)
 
         def register(function: F) -> F:
-            tool = Tool(function, idempotent=idempotent, needs_approval=needs_approval)
+            tool = Tool(_unwrapped(function), idempotent=idempotent, needs_approval=needs_approval)
             _labelled(function, "_description", description, None)
             self.register_function({_labelled(function, "_name", name, _name_of(function)): tool}, **quietly)
             return function
 
         return register
 
+    @_without_execution_options
     def register_for_llm(
         self,
         *,
@@ -102,6 +138,7 @@ class Tooling(AgentState):
                 self.update_tool_signature(schema, is_remove=False, **quietly)
             else:
                 self.update_function_signature(schema["function"], is_remove=False, **quietly)
+            self._live_settings.offered[_name_in(schema)] = _unwrapped(function)
             return function
 
         return register
@@ -129,7 +166,7 @@ class Tooling(AgentState):
         config[key] = others if is_remove else [*others, change]
         if not config[key]:
             del config[key]
-        self.client = self.client._reconfigured(config)
+        self.client = self.client._reconfigured(config if isinstance(config, dict) else config.model_dump())
 
     def execute_function(self, func_call: Message, verbose: bool = False, call_id: Any = None) -> tuple[bool, Message]:
         return blocking(tool_calls.execute_function, self, func_call)
@@ -146,12 +183,26 @@ class Tooling(AgentState):
         return str(tool_response.get("content", ""))
 
     @property
+    def _code_execution_config(self) -> Any:
+        runner = self._live_settings.code_runner
+        return False if runner is None else runner.config
+
+    @_code_execution_config.setter
+    def _code_execution_config(self, config: Any) -> None:
+        if config is False:
+            self._live_settings.code_runner = None
+        elif config is not self._code_execution_config:
+            from .._services.executors import CodeRunner
+
+            self._live_settings.code_runner = CodeRunner({} if config is None else config)
+
+    @property
     def code_executor(self) -> Any:
-        return self._code_runner and self._code_runner.executor
+        return (runner := self._live_settings.code_runner) and runner.executor
 
     @property
     def use_docker(self) -> Any:
-        return self._code_runner and self._code_runner.use_docker
+        return (runner := self._live_settings.code_runner) and runner.use_docker
 
     def execute_code_blocks(self, code_blocks: Sequence[tuple[str, str]]) -> tuple[int, str]:
         return blocking(code_runs.execute_code_blocks, self, code_blocks)
@@ -160,12 +211,27 @@ class Tooling(AgentState):
         return blocking(code_runs.run_code, self, code, **kwargs)
 
 
-def schema_of(function: Any, name: str | None, description: str | None, fallback: str | None = None) -> Message:
+def schema_of(function: Any, name: str | None, description: str | None) -> Message:
     tool = _labelled(function, "_name", name, _name_of(function))
-    about = _labelled(function, "_description", description, inspect.getdoc(function)) or fallback
+    about = _labelled(function, "_description", description, _description_of(function))
     if about is None:
         raise ConfigError(f"Tool {tool!r} needs a `description` or a docstring.")
-    return get_function_schema(function, name=tool, description=about)
+    return get_function_schema(_unwrapped(function), name=tool, description=about)
+
+
+def plain_schema_of(function: Any) -> Message:
+    """For AG2's `functions=` and `tools=`, where the docstring outranks what another agent was told."""
+    about = _description_of(function) or _labelled(function, "_description", None, None) or ""
+    name = _labelled(function, "_name", None, _name_of(function))
+    return get_function_schema(_unwrapped(function), name=name, description=about)
+
+
+def _unwrapped(function: Any) -> Any:
+    return function.func if isinstance(function, OfferedTool) else function
+
+
+def _description_of(function: Any) -> str | None:
+    return function.description if isinstance(function, OfferedTool) else inspect.getdoc(function)
 
 
 def _only_if_set(silent_override: bool) -> dict[str, bool]:
@@ -181,6 +247,8 @@ def _name_in(signature: dict[str, Any]) -> str:
 
 
 def _name_of(function: Any) -> str:
+    if isinstance(function, OfferedTool):
+        return str(function.name)
     return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import traceback
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fastapi import HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from pydantic import ValidationError
 from starlette.types import Message
 
 from .._runtime.flows import BadRequest, UnknownFlow
@@ -25,6 +27,7 @@ _STATUSES: dict[type[AgentflowError], int] = {
     AlreadyAnswered: 409,
 }
 _RETRY = {"Retry-After": "5"}
+_JSON = str | int | float | list | dict | None
 MOST_FAULTS = 10
 
 logger = logging.getLogger("agentflow")
@@ -38,6 +41,29 @@ def refusal(error: AgentflowError) -> HTTPException:
     if isinstance(error, StoreError):
         return HTTPException(503, "The store is not available. Try again later.", _RETRY)
     return HTTPException(500, "The service is not set up for this request. Its log has the cause.")
+
+
+def flow_failure(flow: str, error: Exception) -> AgentflowError:
+    """The client's fault, if it is what a missing or wrong input would make a flow function raise."""
+    cause = _fault_of_inputs(error)
+    if cause is None:
+        return AgentflowError(f"The function of flow {flow!r} failed.")
+    logger.warning("Flow %r refused its inputs.", flow, exc_info=error)  # it may be a bug instead
+    return BadRequest(f"The flow refused its inputs: {cause}".encode(errors="backslashreplace").decode())
+
+
+def _fault_of_inputs(error: Exception) -> str | None:
+    if isinstance(error, ValidationError):
+        return faults_of(error.errors())
+    if type(error) is KeyError:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        is_of_environment = frame.f_globals.get("__name__") == "os"
+        return None if is_of_environment else f"{error!s:.80} is missing or unknown."
+    is_of_json = isinstance(error, AttributeError) and error.name is not None and isinstance(error.obj, _JSON)
+    if is_of_json or type(error) in (ValueError, TypeError, IndexError):
+        return f"{error!s:.300}"
+    # A library's own class may quote a path or an address.
+    return f"{type(error).__name__}." if isinstance(error, ValueError) else None
 
 
 def faults_of(found: Any) -> str:

@@ -1,12 +1,11 @@
 """The routes. FastAPI reads their annotations, which name local values, so those are not postponed here."""
 
-import logging
 from collections.abc import Callable
 from typing import Annotated, Any
 from uuid import UUID
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Response
-from pydantic import ValidationError
+from fastapi.responses import JSONResponse
 
 from .._engine.options import Options
 from .._runtime import RunHandle, Runtime
@@ -27,10 +26,14 @@ from ._bodies import (
     info_of,
 )
 from ._lifespan import lifespan
-from ._refusals import faults_of, guarded_route
+from ._refusals import flow_failure, guarded_route
 from ._stream import EventStream, OnDisconnect, check_stream_options
 
-logger = logging.getLogger("agentflow")
+
+class _EventsInOpenApi(JSONResponse):
+    """FastAPI describes the body of any other class as a string, which no event would fit."""
+
+    media_type = EventStream.media_type
 
 
 def router(
@@ -99,10 +102,10 @@ def _add_reading(
     @routes.get("/runs/{run_id}", response_model=RunDetail)
     async def get_run(run: Annotated[RunHandle, Depends(run_of)]) -> Response:
         """The run with its chats' results and its open questions."""
-        stored = await runtime.store.load(run.id, scope=run.scope)
-        return _json(as_json(detail_of(stored, await run.questions())))
+        await run.status()  # lets a run that only waits be parked
+        return _json(as_json(detail_of(*await control.with_questions(*run._where))))
 
-    @routes.get("/runs/{run_id}/events", response_class=EventStream, responses={200: {"model": Event}})
+    @routes.get("/runs/{run_id}/events", response_class=_EventsInOpenApi, responses={200: {"model": Event}})
     async def follow_run(
         run: Annotated[RunHandle, Depends(run_of)],
         after: Annotated[int, Query(ge=0, lt=2**63)] = 0,
@@ -128,7 +131,7 @@ def _add_actions(routes: APIRouter, run_of: Callable[..., Any]) -> None:
 
     @routes.post("/runs/{run_id}/resume", response_model=RunInfo)
     async def resume_run(run: Annotated[RunHandle, Depends(run_of)], body: ResumeRequest | None = None) -> Response:
-        """Go on with a failed, cancelled or over-budget run, under the budget that it has."""
+        """Go on with a failed, cancelled or over-budget run, under the service's budget for it."""
         await run.resume()
         return await _info(run)
 
@@ -141,13 +144,8 @@ async def _start(runtime: Runtime, body: StartRequest, tenant: str | None) -> Ru
         return await runtime.start(body.flow, run_id=run_id, inputs=body.inputs, scope=tenant)
     except (AgentflowError, HTTPException):
         raise
-    except ValidationError as error:  # the flow function checks its inputs with a model
-        raise BadRequest(f"The flow refused its inputs: {faults_of(error.errors())}") from None
-    except ValueError as error:
-        logger.warning("Flow %r refused its inputs: %s", body.flow, error)
-        raise BadRequest("The flow refused its inputs.") from None
     except Exception as error:
-        raise AgentflowError(f"The function of flow {body.flow!r} failed.") from error
+        raise flow_failure(body.flow, error) from error
 
 
 async def _no_scope() -> None:

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.anyio
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"store": None}, "AGENTFLOW_STORE"),
+        ({"store": None, "engine": local.LocalEngine()}, "AGENTFLOW_STORE"),
         ({"flows": []}, "`flows` must be a dict"),
         ({"flows": {"f": {"sender": 1}}}, "Flow 'f' must be a queue"),
         ({"flows": {1: []}}, "name"),

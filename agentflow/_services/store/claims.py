@@ -93,12 +93,28 @@ def _take_over(tx: Transaction, run: Run, spec: RunSpec) -> Taken:
     if runs.is_owned(tx, run):
         raise RunBusy(f"Run {run.run_id!r} is being run by another caller. Wait for it to end, or use another run id.")
     status, last_seq = runs.status_of(tx, run), runs.last_seq(tx, run.number)
+    if run.state == "running" and run.flow is not None:
+        takeovers = {"after_crashes": crashes_in_a_row(tx, run), "progress": _progress(tx, run)}
+        runs.set_options(tx, run, runs.options_of(tx, run) | {runs.TAKEOVERS: takeovers})
     evict_all(tx, run)
     owners.forget_the_dead(tx)
     if run.state == "queued" and last_seq == 0 and (run.flow, run.session) == (spec.flow, spec.session):
         runs.restart(tx, run, spec)
         return Taken(runs.pin_session(tx, run))
     return Taken(run, runs.spec_of(tx, run), status, last_seq)
+
+
+def crashes_in_a_row(tx: Transaction, run: Run) -> int:
+    """Of a run without an owner: how many have died since it last got further. One that left has no claim."""
+    if not tx.row("SELECT 1 FROM claims WHERE run = ?", run.number):
+        return 0
+    earlier = runs.options_of(tx, run).get(runs.TAKEOVERS)
+    return 1 + (earlier["after_crashes"] if earlier and earlier["progress"] == _progress(tx, run) else 0)
+
+
+def _progress(tx: Transaction, run: Run) -> int:
+    effects = tx.value("SELECT count(*) FROM effects WHERE run = ? AND state = 'done'", run.number)
+    return int(effects + tx.value("SELECT count(*) FROM results WHERE run = ?", run.number))
 
 
 def take_chat(tx: Transaction, owner: str, claim: Claim, run_id: str, scope: str | None, force: bool) -> Taken:

@@ -14,7 +14,7 @@ from ..._values.errors import ConfigError, RunBusy
 from ..._values.events import Event, Question, RunResumed, RunStarted
 from ..._values.records import RecordedChat, RunSpec
 from ..._values.results import ChatId, ChatStatus, RunStatus
-from . import chats, claims, reports, runs
+from . import asking, chats, claims, reports, runs
 from . import questions as asked
 from .codec import loads
 from .database import using
@@ -22,7 +22,9 @@ from .reports import AnyScope, Filter
 from .runs import LOCAL
 from .store import Store, check_count
 from .transaction import Transaction, marks
-from .views import OpenQuestion, RunSummary
+from .views import OpenQuestion, RunSummary, StoredRun
+
+PARKING_SECONDS = 1.0
 
 
 class QueueFull(RunBusy):
@@ -64,7 +66,37 @@ async def state(store: Store, run_id: str, scope: str | None) -> State:
 
 
 async def status(store: Store, run_id: str, scope: str | None) -> RunStatus:
-    return (await state(store, run_id, scope)).status
+    """A run that only has questions left is `waiting`. It gets a moment to be parked, so that a crash leaves it so."""
+
+    def look(tx: Transaction) -> tuple[RunStatus, int, float]:
+        run = runs.get(tx, run_id, scope)
+        if run.state != "running" or not asking.idle_runs(tx, "r.run = ?", [run.number]):
+            return runs.status_of(tx, run), 0, 0.0
+        seq, updated_at = tx.rows("SELECT last_seq, updated_at FROM progress WHERE run = ?", run.number)[0]
+        return "waiting", seq, updated_at + PARKING_SECONDS - tx.now
+
+    deadline = anyio.current_time() + PARKING_SECONDS
+    while True:
+        found, seq, patience = await store._read(look)
+        patience = min(patience, deadline - anyio.current_time())
+        if patience <= 0 or not await wait_for_events(store, run_id, scope, seq, patience):
+            return found
+
+
+async def crashes_in_a_row(store: Store, run_id: str, scope: str | None) -> int:
+    return await store._read(lambda tx: claims.crashes_in_a_row(tx, runs.get(tx, run_id, scope)))
+
+
+async def with_questions(store: Store, run_id: str, scope: str | None) -> tuple[StoredRun, list[Question]]:
+    """The run and its open questions, as of one moment."""
+
+    def read(tx: Transaction) -> tuple[StoredRun, list[Question]]:
+        run = runs.get(tx, run_id, scope)
+        return reports.load(tx, run), [
+            entry.question for entry in asked.still_open(tx, "q.run = ?", [run.number], 2**62)
+        ]
+
+    return await store._read(read)
 
 
 async def summary(store: Store, run_id: str, scope: str | None) -> RunSummary:
@@ -158,17 +190,23 @@ async def reopen(
     """Queue a failed, cancelled, over-budget or crashed run again, with these options laid over its own.
 
     A waiting run takes the options and goes on waiting. Returns whether the run is now queued; False too if it
-    is done. Raises `RunBusy` if it is being run.
+    is done. Raises `RunBusy` if it is being run, unless a takeover has already done what is asked.
     """
 
     def reopen(tx: Transaction) -> bool:
         run = runs.get(tx, run_id, scope)
         if run.state == "done":
             return False
+        stored = runs.options_of(tx, run)
+        was_taken_over = stored.pop(runs.TAKEOVERS, None) is not None
         if runs.is_owned(tx, run) or (run.engine != LOCAL and run.state == "running"):
+            if was_taken_over and not options:
+                return False
             raise RunBusy(f"Run {run_id!r} is running, so there is nothing to resume.")
         claims.evict_all(tx, run)
-        runs.update_options(tx, run, options or {})
+        if options:
+            stored |= options | {runs.OVERRIDES: stored.get(runs.OVERRIDES, {}) | options}
+        runs.set_options(tx, run, stored)
         if run.state == "waiting":
             return False
         sql = "UPDATE runs SET state = 'queued', engine = ?, error = NULL, cancelling = 0 WHERE run = ?"

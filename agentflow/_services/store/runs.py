@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..._values.errors import ConfigError, RunNotFound
-from ..._values.events import BaseEvent, Event, RunEnded, RunStarted
+from ..._values.events import BaseEvent, ChatEnded, Event, RunEnded, RunStarted
 from ..._values.records import PlannedChat, RunSpec
 from ..._values.results import RunStatus
 from . import owners
@@ -15,6 +16,9 @@ from .transaction import Transaction, marks
 
 LOCAL = "local"
 ENDED = ("done", "failed", "cancelled", "over_budget")
+OVERRIDES = "overrides"
+"""Among a flow's run's options, those that it was given for itself. The rest follow whichever runtime has it."""
+TAKEOVERS = "takeovers"
 _PLANS_KEPT = 8
 
 
@@ -84,7 +88,9 @@ def pin_session(tx: Transaction, run: Run) -> Run:
 
 
 def restart(tx: Transaction, run: Run, spec: RunSpec) -> None:
-    """Its flow and session stay as they were."""
+    """Its flow, session, overrides and takeovers stay as they were."""
+    kept = {name: value for name, value in options_of(tx, run).items() if name in (OVERRIDES, TAKEOVERS)}
+    spec = replace(spec, options=spec.options | kept)
     sql = "UPDATE runs SET state = 'running', engine = ?, error = NULL, wake_at = NULL, chats = ? WHERE run = ?"
     tx.execute(sql, LOCAL, len(spec.chats), run.number)
     _write_spec(tx, run.number, spec)
@@ -98,9 +104,13 @@ def _write_spec(tx: Transaction, number: int, spec: RunSpec) -> None:
     tx.insert("specs", [(number, rest, digest, plan)], f"ON CONFLICT (run) DO UPDATE SET {update}")
 
 
-def update_options(tx: Transaction, run: Run, options: dict[str, Any]) -> None:
+def options_of(tx: Transaction, run: Run) -> dict[str, Any]:
+    return dict(loads(tx.value("SELECT spec FROM specs WHERE run = ?", run.number))["options"])
+
+
+def set_options(tx: Transaction, run: Run, options: dict[str, Any]) -> None:
     spec = loads(tx.value("SELECT spec FROM specs WHERE run = ?", run.number))
-    spec["options"].update(options)
+    spec["options"] = options
     tx.execute("UPDATE specs SET spec = ? WHERE run = ?", dumps(spec), run.number)
 
 
@@ -151,7 +161,20 @@ def end(tx: Transaction, run: Run, status: RunStatus, error: str | None = None) 
     tx.execute(sql, status, error and plain(error), run.number)
     if not last_seq(tx, run.number):  # it was still queued
         append(tx, run, RunStarted(chats=tx.value("SELECT chats FROM runs WHERE run = ?", run.number)))
+    for chat in () if status == "done" else open_chats(tx, run):  # they were parked, or their owner died
+        sql = "SELECT sum(prompt_tokens + completion_tokens), sum(usd) FROM charges WHERE run = ? AND chat = ?"
+        tokens, usd = tx.rows(f"{sql} AND kind = 'paid'", run.number, chat)[0]
+        append(tx, run, ChatEnded(chat_id=loads(chat), status="cancelled", tokens=int(tokens or 0), usd=usd or 0.0))
     append(tx, run, RunEnded(status=status, error=error))
+
+
+def open_chats(tx: Transaction, run: Run) -> dict[str, int]:
+    """Those that have started and not ended, each with the `seq` of its latest start."""
+    sql = (
+        "SELECT chat, max(seq) FROM events WHERE run = ? AND type IN ('chat_started', 'chat_ended') GROUP BY chat "
+        "HAVING max(seq) = max(CASE WHEN type = 'chat_started' THEN seq END) ORDER BY 2"
+    )
+    return dict(tx.rows(sql, run.number))
 
 
 def last_seq(tx: Transaction, number: int) -> int:
