@@ -7,8 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import wraps
-from functools import update_wrapper
+from functools import update_wrapper, wraps
 from typing import Any, Literal, TypeVar, cast
 
 from .._engine import code_runs, model_replies, tool_calls

@@ -76,13 +76,6 @@ class Chats:
         for chat in chain.from_iterable(self._at_work.values()):
             chat.drain()
 
-    def drain(self) -> None:
-        """Take no more chats, and start no tool that leaving could cut off."""
-        self._is_leaving = True
-        for chats in self._at_work.values():
-            for chat in chats:
-                chat.drain()
-
     def leave(self) -> None:
         """Stop every chat, and let other workers go on with them."""
         for chat in chain.from_iterable(self._at_work.values()):
@@ -111,9 +104,6 @@ class _Chat:
         elif self._winding_down is None:
             self._winding_down = asyncio.create_task(self._run.wind_down())
             self._winding_down.add_done_callback(lambda _: self._scope.cancel())
-
-    def drain(self) -> None:
-        self._host.draining = True
 
     def drain(self) -> None:
         self._host.draining = True

@@ -66,7 +66,6 @@ async def working(runtime: Runtime, max_chats: int | None = None) -> AsyncIterat
         yield polling
     finally:
         chats.drain()
-        chats.drain()
         stopping = asyncio.create_task(worker.shutdown())
         try:
             await asyncio.wait([polling], timeout=setup.drain_timeout)
