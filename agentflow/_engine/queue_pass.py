@@ -31,6 +31,9 @@ from .run import Run
 from .scheduler import BLOCKED, Skip
 from .traces import Pinned
 
+MOST_CHATS_AHEAD = 1024
+"""Of the store. Chats with no model never wait for a commit, and their records would pile up in memory."""
+
 
 class QueuePass:
     """Its `run_chat` is what a scheduler calls. With a `parent`, the queue is nested in that chat."""
@@ -39,6 +42,7 @@ class QueuePass:
         self.finished = Finished(plan.graph)
         self._run, self._plan, self._is_async, self._parent = run, plan, is_async, parent
         self._path, self._can_unwind = "", True
+        self._ahead = 0
         if parent is None:
             run.cast = lambda: (agent for _, agent in plan.agents())
         else:
@@ -49,6 +53,10 @@ class QueuePass:
     async def run_chat(self, index: int, skip: Skip, results: Mapping[int, ChatResult]) -> ChatResult:
         if self._parent is not None:
             return await self._attempt(self._new_chat(index, self._parent.chat.journal), index, skip, results)
+        self._ahead += 1
+        if self._ahead > MOST_CHATS_AHEAD:
+            await self._run.flush()
+            self._ahead = 0
         entry = self._plan.entries[index]
         journal = await recorded_journal(self._run, entry.chat_id)
         if (failure := standing_failure(self._run, journal)) is not None:
