@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from types import ModuleType
 
+from .._values.errors import ModelError
 from .._values.left_out import advice_for
 
 OLD, NEW = "autogen", "agentflow"
@@ -31,6 +32,8 @@ class Program:
 
     imported: dict[str, str] = field(default_factory=dict)
     """The dotted path that each imported name stands for."""
+    from_openai: set[str] = field(default_factory=set)
+    """The names that stand for the `openai` package or something in it."""
 
     def migrate(self, source: str, parsable: str | None = None) -> tuple[str, list[tuple[int, str]]]:
         """The new source, and findings by line. `parsable` is the source with non-Python lines replaced."""
@@ -40,6 +43,7 @@ class Program:
         inner = {node.value for node in nodes if isinstance(node, ast.Attribute)}
         findings += [finding for node in nodes if node not in inner for finding in self._read_use(node)]
         findings += [finding for node in nodes if isinstance(node, ast.Call) for finding in self._read_call(node)]
+        findings += [finding for node in nodes for finding in self._read_handlers(node)]
         return _rewritten(source, nodes), sorted(set(findings))
 
     def _read_import(self, node: ast.AST) -> Iterator[tuple[int, str]]:
@@ -52,6 +56,8 @@ class Program:
             else:
                 path, root = alias.name, alias.name.partition(".")[0]
                 name, meaning = (alias.asname, path) if alias.asname else (root, root)
+            if path.partition(".")[0] == "openai":
+                self.from_openai.add(name)
             if _is_ours(path) or path.partition(".")[0] in _LATER_PACKAGES:
                 self.imported[name] = meaning
                 if isinstance(problem := _look_up(path), _Missing):
@@ -74,6 +80,20 @@ class Program:
             for keyword in call.keywords:
                 if keyword.arg and keyword.arg not in known:
                     yield keyword.lineno, f"agentflow's {path.rpartition('.')[2]} has no `{keyword.arg}` argument."
+
+    def _read_handlers(self, node: ast.AST) -> Iterator[tuple[int, str]]:
+        if not (self.imported and isinstance(node, ast.Try | ast.TryStar)):
+            return
+        types = [handler.type for handler in node.handlers if handler.type is not None]
+        caught = [one for given in types for one in (given.elts if isinstance(given, ast.Tuple) else [given])]
+        if any(issubclass(found, ModelError) for one in caught if isinstance(found := self._ours(one), type)):
+            return
+        for one in caught:
+            if (name := ast.unparse(one)).partition(".")[0] in self.from_openai:
+                yield one.lineno, f"`except {name}` does not catch an agent's errors: catch agentflow.ModelError too."
+
+    def _ours(self, node: ast.AST) -> object:
+        return (path := self._path_of(node)) and _look_up(path)
 
     def _path_of(self, node: ast.AST) -> str | None:
         parts: list[str] = []

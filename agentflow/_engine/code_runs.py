@@ -23,9 +23,8 @@ if TYPE_CHECKING:
 async def generate_code_execution_reply(
     agent: Participant, messages: list[Message] | None = None, sender: Any = None, config: Any = None
 ) -> Reply:
-    if agent._code_runner is None or not (
-        blocks := agent._code_runner.find(messages_or_transcript(agent, messages, sender))
-    ):
+    runner = agent._live_settings.code_runner
+    if runner is None or not (blocks := runner.find(messages_or_transcript(agent, messages, sender))):
         return NO_REPLY
 
     async def work(_: Step) -> list[Any]:
@@ -53,6 +52,6 @@ async def run_code(agent: Participant, code: str | None, **kwargs: Any) -> Any:
 
 
 def runner_of(agent: Participant) -> CodeRunner:
-    if agent._code_runner is None:
+    if (runner := agent._live_settings.code_runner) is None:
         raise ConfigError(f"Agent {agent.name!r} has no `code_execution_config`.")
-    return agent._code_runner
+    return runner

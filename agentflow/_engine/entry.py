@@ -48,11 +48,13 @@ class Entry:
 
 def read_entry(keys: Mapping[str, Any], chat_id: ChatId, inputs: Mapping[str, Any] | None) -> Entry:
     """With `inputs`, the message is a template."""
-    _check(keys)
+    context = {key: value for key, value in keys.items() if key not in _ARGUMENTS}
     message = keys.get("message")
+    if callable(message):
+        keys = {key: value for key, value in keys.items() if not _is_only_context(key, value)}
+    _check(keys)
     if isinstance(message, str) and inputs is not None:
         message = filled(message, inputs)
-    context = {key: value for key, value in keys.items() if key not in _ARGUMENTS}
     if "carryover" in context:
         context["carryover"] = copied(context["carryover"])
     return Entry(
@@ -71,6 +73,13 @@ def read_entry(keys: Mapping[str, Any], chat_id: ChatId, inputs: Mapping[str, An
         None if keys.get("output_type") is None else output_type_for(keys["output_type"]),
         context,
     )
+
+
+def _is_only_context(key: str, value: Any) -> bool:
+    """AutoGen has no such keys, so its programs may use their names to hand plain data to a callable `message`."""
+    if key == "when":
+        return not (callable(value) or isinstance(value, bool))
+    return key == "output_type" and isinstance(value, str)
 
 
 def filled(template: str, inputs: Mapping[str, Any]) -> str:

@@ -55,6 +55,9 @@ async def _next_turn(manager: Manager, group: Group, last_speaker: Any) -> tuple
         speaker = await invoke(group, select_speaker, last_speaker, manager)
         if speaker is None:
             raise NoEligibleSpeaker
+        chat = current().chat
+        if not (manager._silent or chat.silent or chat.replaying):
+            await chat.run.console.next_speaker(chat.id, speaker.name)
         return speaker, await reply_to(speaker, manager)
     except KeyboardInterrupt:
         if (admin := group.agent_by_name(group.admin_name)) is None:

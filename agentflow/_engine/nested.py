@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._values.messages import Message
+from .._values.errors import ConfigError
+from .._values.messages import Message, copied, text_of
 from .._values.results import ChatId, ChatResult
 from .options import Options
-from .overrides import call_user
+from .overrides import call_user, invoke
 from .participant import Participant
 from .place import current
 from .plan import Plan, Queue, check_models, make_plan
 from .queue_pass import QueuePass
 from .replies import Reply
 from .scheduler import Scheduler, Suspended
+from .summary import _reflection_with_llm
 
 
 async def run_nested(plan: Plan, options: Options) -> dict[ChatId, ChatResult]:
@@ -67,7 +69,11 @@ async def chats_to_run(
     to_run = []
     for position, keys in enumerate(queue):
         message = keys.get("message")
-        if message is None and position == 0:
+        if position == 0 and keys.get("carryover_config") is not None:
+            opening = await call_user(message, recipient, messages, sender, config) if callable(message) else message
+            context = await _carried(keys, recipient, copied(messages[:-2]))
+            message = (f"{opening}\n" if opening else "") + f"Context:\n{context}"
+        elif message is None and position == 0:
             content = messages[-1].get("content")
             message = {"content": content} if isinstance(content, list) else content
         elif callable(message):
@@ -75,3 +81,22 @@ async def chats_to_run(
         if message:
             to_run.append({**keys, "sender": keys.get("sender") or recipient, "message": message})
     return to_run
+
+
+async def _carried(keys: Mapping[str, Any], agent: Participant, earlier: list[Message]) -> Any:
+    """AG2 Classic's `carryover_config`: what the first nested chat is told of the outer chat."""
+    wanted = keys["carryover_config"]
+    method = wanted.get("summary_method") if isinstance(wanted, Mapping) else None
+    if not (callable(method) or method in ("all", "last_msg", "reflection_with_llm")):
+        raise ConfigError(
+            "`carryover_config` needs a `summary_method`: 'all', 'last_msg', 'reflection_with_llm' or a callable."
+        )
+    arguments = wanted.get("summary_args") or {}
+    if callable(method):
+        return await call_user(method, agent, earlier, arguments)
+    if method == "reflection_with_llm":
+        prompt = arguments.get("summary_prompt") or agent.DEFAULT_SUMMARY_PROMPT
+        details = {"llm_agent": keys.get("recipient"), "role": arguments.get("summary_role")}
+        return await invoke(agent, _reflection_with_llm, prompt, earlier, cache=agent.client_cache, **details)
+    texts = [text_of(message["content"]) for message in earlier if message.get("content") is not None]
+    return "\n".join(texts if method == "all" else texts[-1:])

@@ -42,7 +42,12 @@ class Settings:
     reply_entries: Sequence[ReplyEntry] = ()
     """A tuple that agents share, until one of them needs a list of its own."""
     hooks: dict[str, list[Callable[..., Any]]] = field(default_factory=dict)
+    code_runner: CodeRunner | None = None
+    offered: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    """The functions behind the tools in `llm_config`, by name."""
     finished_chats: Any = None
+    stand_in: Any = None
+    """The user of the latest `run()` that had no recipient."""
 
     def private_copy(self) -> Settings:
         entries = self.reply_entries
@@ -51,12 +56,14 @@ class Settings:
         return replace(
             self,
             system_message=copied(self.system_message),
-            llm_config=copied(self.llm_config),
+            llm_config=copy.copy(copied(self.llm_config)),  # an `LLMConfig` copies its own parts
             max_auto_replies_to=dict(self.max_auto_replies_to),
             function_map=dict(self.function_map),
             reply_entries=entries,
             hooks=copied(self.hooks),
+            offered=dict(self.offered),
             finished_chats=None,
+            stand_in=None,
         )
 
 
@@ -73,7 +80,6 @@ def copied_config(config: Any) -> Any:
 class Participant(Protocol):
     silent: bool | None
     _home: Home
-    _code_runner: CodeRunner | None
     _default_auto_reply: Any
     _is_termination_msg: Callable[[Message], Any]
     DEFAULT_SUMMARY_PROMPT: str
@@ -91,7 +97,7 @@ class Participant(Protocol):
         """The agents that it brings into a chat: a group's members, or those of its nested chats."""
 
     def _group_messages(self) -> list[Message] | None:
-        """Its group's messages, if it manages one."""
+        """Its group's messages, if it manages one. Empty if the group has not met in this chat."""
 
     def _prepare_chat(
         self, recipient: Any, clear_history: bool, prepare_recipient: bool = True, reply_at_receive: bool = True

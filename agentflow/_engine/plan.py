@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from .._values.errors import ConfigError
@@ -119,9 +120,13 @@ def _check_shape(queue: object) -> None:
 
 
 def _positions(queue: Queue) -> dict[ChatId, int]:
+    """A missing id is the position, or else, if another entry was given that, a number past the queue's end."""
+    given = {keys["chat_id"] for keys in queue if _is_id(keys.get("chat_id"))}
+    spare = (number for number in count(len(queue)) if number not in given)
     positions: dict[ChatId, int] = {}
     for position, keys in enumerate(queue):
-        chat_id = position if keys.get("chat_id") is None else keys["chat_id"]
+        if (chat_id := keys.get("chat_id")) is None:
+            chat_id = next(spare) if position in given else position
         if not _is_id(chat_id):
             raise ConfigError(f"Entry {position}: `chat_id` must be an int or a str, not {chat_id!r:.80}.")
         if positions.setdefault(chat_id, position) != position:

@@ -9,7 +9,7 @@ from .._services.bridge import is_async
 from .._values.errors import ConfigAssertion, ConfigError, SenderRequired
 from .._values.messages import Message
 from .hooks import process_all_messages_before_reply, process_last_received_message, update_agent_state_before_reply
-from .overrides import Stock, call_user, invoke, override
+from .overrides import Stock, call_user, invoke, own_method
 from .participant import Participant, ReplyEntry
 from .place import current, transcript
 
@@ -17,6 +17,8 @@ Reply = tuple[bool, Any]
 NO_REPLY: Reply = (False, None)
 PLACEHOLDER = "_placeholder"
 """Marks the stock `a_` entries. They only keep AutoGen's positions: their plain twins do the work."""
+MODEL_REPLY = "generate_oai_reply"
+"""The one stock reply function whose override AutoGen calls unregistered, and only in async chats."""
 
 _stock_replies: dict[int, Stock] = {}
 
@@ -39,14 +41,13 @@ async def generate_reply(
     await update_agent_state_before_reply(agent, read)
     read = await invoke(agent, process_last_received_message, read)
     read = await invoke(agent, process_all_messages_before_reply, read)
-    entries = tuple(agent._live_settings.reply_entries)
-    for entry in entries:
+    for entry in tuple(agent._live_settings.reply_entries):
         if PLACEHOLDER in entry or (exclude and entry["reply_func"] in exclude):
             continue
         if entry.get("ignore_async_in_sync_chat") and not current().is_async and is_async(entry["reply_func"]):
             continue
         if matches(entry["trigger"], sender):
-            outcome = await _try(agent, entry, entries, read, sender)
+            outcome = await _try(agent, entry, read, sender)
             if not (isinstance(outcome, (tuple, list)) and len(outcome) == 2):
                 name = getattr(entry["reply_func"], "__name__", repr(entry["reply_func"]))
                 raise TypeError(f"The reply function {name} must return (final, reply), not {outcome!r:.80}.")
@@ -55,20 +56,22 @@ async def generate_reply(
     return _default_reply(agent)
 
 
-def _try(
-    agent: Participant, entry: ReplyEntry, entries: Collection[ReplyEntry], messages: list[Message], sender: Any
-) -> Awaitable[Any]:
+def _try(agent: Participant, entry: ReplyEntry, messages: list[Message], sender: Any) -> Awaitable[Any]:
     function, config = entry["reply_func"], entry["config"]
     stock = _stock_replies.get(id(function))
     if stock is None:
         return call_user(function, agent, messages=messages, sender=sender, config=config)
-    if (method := override(agent, stock.__name__)) and not _is_registered(method, entries):
-        return call_user(method, messages=messages, sender=sender, config=config)
+    if stock.__name__ == MODEL_REPLY and current().is_async and (method := own_method(agent, MODEL_REPLY)):
+        return _override_or_stock(method, stock, agent, messages, sender, config)
     return stock(agent, messages, sender, config)
 
 
-def _is_registered(method: Any, entries: Collection[ReplyEntry]) -> bool:
-    return any(entry["reply_func"] is getattr(method, "__func__", method) for entry in entries)
+async def _override_or_stock(
+    method: Callable[..., Any], stock: Stock, agent: Participant, messages: list[Message], sender: Any, config: Any
+) -> Any:
+    outcome = await call_user(method, messages=messages, sender=sender, config=config)
+    declines = isinstance(outcome, (tuple, list)) and len(outcome) == 2 and not outcome[0]
+    return await stock(agent, messages, sender, config) if declines else outcome
 
 
 def _default_reply(agent: Participant) -> Any:

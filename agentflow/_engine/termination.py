@@ -23,13 +23,7 @@ async def check_termination_and_human_reply(
     settings, state = agent._live_settings, link(agent._home, sender)
     limit = settings.max_auto_replies_to.get(sender, settings.max_auto_replies)
     mode, at_limit = settings.human_input_mode, state.auto_replies >= limit
-    is_last = await is_termination(agent, last)
-    answer, reason = "", None
-    if mode == "NEVER":
-        reason = "termination_message" if is_last else "max_consecutive_auto_reply" if at_limit else None
-    elif mode == "ALWAYS" or is_last or at_limit:
-        answer = await ask_as(agent, _prompt(agent, sender, is_last))
-        reason = "human_exit" if answer == EXIT else "termination_message" if is_last and not answer else None
+    answer, reason = await _decide(agent, sender, last, mode, at_limit)
     if reason is not None:
         state.auto_replies, current().chat.stop_reason = 0, reason
         return True, None
@@ -40,6 +34,21 @@ async def check_termination_and_human_reply(
     return NO_REPLY
 
 
+async def _decide(agent: Participant, sender: Any, last: Message, mode: str, at_limit: bool) -> tuple[str, str | None]:
+    """A person's answer, and why the chat ends. Predicates often fail on messages that AutoGen never shows them."""
+    if mode == "NEVER":
+        if at_limit:
+            return "", "max_consecutive_auto_reply"
+        return "", "termination_message" if await is_termination(agent, last) else None
+    if mode == "ALWAYS":
+        answer = await ask_as(agent, _prompt(agent, sender, is_last=False))
+        is_last = not answer and await is_termination(agent, last)
+    else:
+        is_last = await is_termination(agent, last)
+        answer = await ask_as(agent, _prompt(agent, sender, is_last)) if is_last or at_limit else ""
+    return answer, "human_exit" if answer == EXIT else "termination_message" if is_last and not answer else None
+
+
 async def is_termination(agent: Participant, message: Message) -> bool:
     verdict = agent._is_termination_msg(message)
     return bool(await verdict if inspect.isawaitable(verdict) else verdict)
@@ -47,7 +56,7 @@ async def is_termination(agent: Participant, message: Message) -> bool:
 
 def _prompt(agent: Participant, sender: Any, is_last: bool) -> str:
     peer = "" if sender is None else f" to {sender.name}"
-    choices = "Enter or 'exit' ends the chat" if is_last else "Enter lets the agent reply, 'exit' ends the chat"
+    choices = "Enter or 'exit' ends the chat" if is_last else "Enter leaves it to the agent, 'exit' ends the chat"
     return f"Reply as {agent.name}{peer} ({choices}): "
 
 

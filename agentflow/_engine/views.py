@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from .._values.messages import Message
 from .memory import NOBODY, Home
+from .participant import Settings
 from .place import Tally, here, link, memory, transcript
 
 
@@ -73,6 +74,38 @@ class LinkField(MutableMapping[Any, Any]):
     def clear(self) -> None:
         for peer in self:
             del self[peer]
+
+
+class ReplyLimits(MutableMapping[Any, int]):
+    """An agent's limits by peer. A peer with none of its own has the agent's."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._own = settings, settings.max_auto_replies_to
+
+    def __getitem__(self, peer: Any) -> int:
+        return self._own.get(peer, self._settings.max_auto_replies)
+
+    def __setitem__(self, peer: Any, limit: int) -> None:
+        self._own[peer] = limit
+
+    def __delitem__(self, peer: Any) -> None:
+        del self._own[peer]
+
+    def __contains__(self, peer: object) -> bool:
+        return peer in self._own
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._own)
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+
+def refill(view: MutableMapping[Any, Any], contents: Mapping[Any, Any]) -> None:
+    """What assigning to a view means. `contents` may be a view of the same thing."""
+    wanted = dict(contents)
+    view.clear()
+    view.update(wanted)
 
 
 class Answers(list[str]):

@@ -71,6 +71,18 @@ def in_event_loop() -> bool:
     return asyncio._get_running_loop() is not None
 
 
+def has_waiting_caller() -> bool:
+    """This async work is that of a plain call, whose thread waits for it."""
+    blocked = _blocked.get()
+    return blocked is not None and blocked.loop is asyncio._get_running_loop()
+
+
+def leave_for_caller(function: Callable[[], Any]) -> None:
+    """Have the waiting thread call this before it returns. Nobody waits for its outcome."""
+    if (blocked := _blocked.get()) is not None:
+        blocked.inbox.put(_Callback(function))
+
+
 def line_of_work() -> object:
     """The current task, or the one that it continues across a crossing. A task that users start is a new line."""
     if not in_event_loop():

@@ -9,6 +9,7 @@ import typing
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property, update_wrapper
 from typing import Any
 
@@ -19,6 +20,7 @@ from .._values.calls import CUT_OFF
 from .._values.results import ChatId
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_SCALARS = (bool, int, float, str)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,17 +88,20 @@ class Tool:
         return {name: self._converted(name, given) for name, given in keywords.items()}
 
     def _converted(self, name: str, given: Any) -> Any:
+        """As in AutoGen, only a parameter that is a model gets an object. Any other gets JSON's own kinds of value."""
         adapter = self._adapters.get(name)
         if adapter is None:
             return given
         try:
             value = adapter.validate_python(given)
-        except ValidationError:
-            if isinstance(given, str):  # models put a list or an object in a string
-                with suppress(ValidationError):
-                    return adapter.validate_json(given)
-            raise
-        return given if type(given) is int and type(value) is float else value
+        except ValidationError as error:
+            if not isinstance(given, str):
+                raise
+            try:  # models put a list or an object in a string
+                value, given = adapter.validate_json(given), json.loads(given)
+            except (ValueError, RecursionError):
+                raise error from None
+        return value if _is_model(self._parameters[name].annotation) else _mended(given, value)
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -109,6 +114,25 @@ class Tool:
     def _adapters(self) -> dict[str, TypeAdapter[Any] | None]:
         parameters = self._parameters.values() if self._typed else ()
         return {p.name: _adapter(p.annotation) for p in parameters if p.kind not in _VARIADIC}
+
+
+def _is_model(annotation: Any) -> bool:
+    if typing.get_origin(annotation) is typing.Annotated:
+        annotation = typing.get_args(annotation)[0]
+    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
+
+
+def _mended(given: Any, valid: Any) -> Any:
+    """`given`, but with each scalar of the wrong kind, such as "3" for an int, replaced by its validated value."""
+    if isinstance(given, dict):
+        fields = valid if isinstance(valid, Mapping) else getattr(valid, "__dict__", {})
+        return {key: _mended(item, fields.get(key, item)) for key, item in given.items()}
+    if isinstance(given, list):
+        is_aligned = isinstance(valid, list | tuple) and len(valid) == len(given)
+        return list(map(_mended, given, valid)) if is_aligned else given
+    valid = valid.value if isinstance(valid, Enum) else valid
+    is_right = type(given) is type(valid) or (type(given) is int and type(valid) is float)
+    return valid if type(given) in _SCALARS and type(valid) in _SCALARS and not is_right else given
 
 
 def _adapter(annotation: Any) -> TypeAdapter[Any] | None:

@@ -24,8 +24,15 @@ class Usage:
     cached: bool = False
     """The reply came from a `Cache`, so nothing was paid this time."""
 
+    @property
+    def is_blank(self) -> bool:
+        """A custom model client reported nothing, not even a model. It gets no row in a summary."""
+        return not (self.model or self.prompt_tokens or self.completion_tokens or self.cost)
+
 
 def add_usage(summary: UsageSummary, usage: Usage) -> None:
+    if usage.is_blank:
+        return
     summary["total_cost"] += usage.cost
     row = summary.setdefault(usage.model, {"cost": 0, "prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0})
     row["cost"] += usage.cost

@@ -10,7 +10,7 @@ from .._engine import group_auto, group_speakers
 from .._engine.entrance import awaited, blocking
 from .._engine.memory import NOBODY, Home
 from .._engine.overrides import stock_methods
-from .._engine.place import link, memory, transcript
+from .._engine.place import enclosing_run, link, memory, transcript
 from .._values.errors import AgentNameConflict, ConfigError, UndefinedNextAgent
 from .._values.messages import Message, text_of
 from ..oai.client import OpenAIWrapper
@@ -23,11 +23,22 @@ class _GroupState:
 
     _home: Home
     _selection_models: OpenAIWrapper | None = None
+    _copied_in: str | None = None
+    """A copy shares its original's messages until it is given others, in the run that made it ("" for none)."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         group = super().__new__(cls)
         group._home = Home()
         return group
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _copied_in=_run_id())
+        return twin
+
+
+def _run_id() -> str:
+    return "" if (run := enclosing_run()) is None else run.id
 
 
 @stock_methods
@@ -199,8 +210,9 @@ def _messages(group: GroupChat) -> list[Message]:
 def _set_messages(group: GroupChat, messages: list[Message]) -> None:
     if not isinstance(messages, list):
         raise ConfigError(f"A group's `messages` must be a list, not {messages!r:.80}.")
-    if group._home.initial is None:
-        group._home.start("", {NOBODY: messages})
+    if group._home.initial is None or group._copied_in == _run_id():
+        name, group._home, group._copied_in = group._home.name, Home(), None
+        group._home.start(name, {NOBODY: messages})
     else:
         state = link(group._home, None)
         state.messages, state.listed = messages, True

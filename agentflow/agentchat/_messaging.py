@@ -93,6 +93,12 @@ class Messaging(AgentState):
             lists.update({name: [] for name in (*hooks.HOOK_NAMES, hooks.STATE_HOOK)})
         return lists
 
+    @hook_lists.setter
+    def hook_lists(self, lists: dict[str, list[Callable[..., Any]]]) -> None:
+        for name in self.hook_lists:
+            lists.setdefault(name, [])
+        self._live_settings.hooks = lists
+
     def register_hook(self, hookable_method: str, hook: Callable[..., Any]) -> None:
         """A hook may be plain or async. One under an `a_` name runs only in async chats."""
         if hookable_method not in self.hook_lists:

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._engine import code_runs, model_replies, nested, replies, termination, tool_calls
 from .._engine.entrance import awaited, blocking
-from .._engine.overrides import stock_methods
+from .._engine.overrides import call_user, own_method, stock_methods
 from .._engine.participant import ReplyEntry
 from .._engine.replies import PLACEHOLDER, Reply
 from .._services.bridge import is_async
@@ -155,6 +155,9 @@ class Replying(AgentState):
     async def a_generate_oai_reply(
         self, messages: Messages = None, sender: Agent | None = None, config: Any = None
     ) -> Reply:
+        if (method := own_method(self, replies.MODEL_REPLY)) is not None:
+            outcome: Reply = await awaited(call_user, method, messages=messages, sender=sender, config=config)
+            return outcome
         return await awaited(model_replies.generate_oai_reply, self, messages, sender, config)
 
     def _generate_oai_reply_from_client(self, llm_client: Any, messages: list[Message], cache: Any) -> Any:
@@ -183,6 +186,17 @@ def stock_entries(owner: type, *stock: Callable[..., Any]) -> tuple[ReplyEntry, 
             entries.append(_entry(twin, [Agent, None], True) | {PLACEHOLDER: True})
         entries.append(_entry(method, [Agent, None], False))
     return tuple(entries)
+
+
+def as_patched(owner: type, entries: tuple[ReplyEntry, ...]) -> tuple[ReplyEntry, ...]:
+    """AutoGen registers what its class holds when an agent is built, so a patch on the class counts from then."""
+    methods = [getattr(owner, entry["reply_func"].__name__) for entry in entries]
+    if all(method is entry["reply_func"] for method, entry in zip(methods, entries, strict=True)):
+        return entries
+    return tuple(
+        entry if method is entry["reply_func"] else _entry(method, entry["trigger"], PLACEHOLDER in entry)
+        for method, entry in zip(methods, entries, strict=True)
+    )
 
 
 _FIRST = (

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from uuid import uuid4
 
 from .._engine.model_replies import lending_tools
 from .._values.errors import ConfigError
-from .._values.messages import Message, text_of
+from .._values.messages import Message, copied, text_of
 from .._values.results import ChatResult
 from .._values.usage import Cost
-from ._tooling import schema_of
+from ._tooling import plain_schema_of
 from .conversable_agent import ConversableAgent
 
 
@@ -24,13 +25,31 @@ class _Response:
         executor_kwargs, tools = kwargs.pop("executor_kwargs", None) or {}, kwargs.pop("tools", None) or ()
         asks, msg_to = kwargs.pop("user_input", False), kwargs.pop("msg_to", "agent")
         lent = [tools] if callable(tools) else list(tools)
-        self._schemas = [schema_of(tool, None, None, fallback="") for tool in lent]
+        self._schemas = [plain_schema_of(tool) for tool in lent]
         self._agent, self._args, self._kwargs = agent, args, kwargs
+        self._user: ConversableAgent | None = None
         if recipient is None:
-            user = _stand_in_user(asks, executor_kwargs, [*agent._own_functions, *lent])
+            self._user = user = _stand_in_user(asks, executor_kwargs, [*agent._own_functions, *lent])
             self._sender, self._recipient = (user, agent) if msg_to == "agent" else (agent, user)
         else:
             self._sender, self._recipient, self._schemas = agent, recipient, []
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Each run has a stand-in user with its own tools, which takes over the conversation from the one before."""
+        agent, user = self._agent, self._user
+        settings = agent._live_settings
+        if user is not None and (earlier := settings.stand_in) in agent.chat_messages:
+            agent.chat_messages[user] = copied(agent.chat_messages[earlier])
+            user.chat_messages[agent] = copied(earlier.chat_messages[agent])
+        try:
+            with lending_tools(agent, self._schemas):
+                yield
+        finally:
+            if user is not None and settings.stand_in is not user:
+                if settings.stand_in in agent.chat_messages:
+                    del agent.chat_messages[settings.stand_in]
+                settings.stand_in = user
 
     @property
     def events(self) -> Any:
@@ -43,7 +62,7 @@ class RunResponse(_Response):
 
     def _finished(self) -> ChatResult:
         if self._result is None:
-            with lending_tools(self._agent, self._schemas):
+            with self._running():
                 self._result = self._sender.initiate_chat(self._recipient, *self._args, **self._kwargs)
         return self._result
 
@@ -57,7 +76,7 @@ class RunResponse(_Response):
 
     @property
     def cost(self) -> Cost:
-        return self._finished().cost
+        return _cost_of(self._finished())
 
     @property
     def last_speaker(self) -> str | None:
@@ -70,7 +89,7 @@ class AsyncRunResponse(_Response):
 
     async def _finished(self) -> ChatResult:
         if self._result is None:
-            with lending_tools(self._agent, self._schemas):
+            with self._running():
                 self._result = await self._sender.a_initiate_chat(self._recipient, *self._args, **self._kwargs)
         return self._result
 
@@ -84,7 +103,7 @@ class AsyncRunResponse(_Response):
 
     @property
     async def cost(self) -> Cost:
-        return (await self._finished()).cost
+        return _cost_of(await self._finished())
 
     @property
     async def last_speaker(self) -> str | None:
@@ -101,6 +120,21 @@ def _stand_in_user(asks: bool, options: dict[str, Any], tools: Iterable[Callable
     for tool in tools:
         user.register_for_execution(silent_override=True)(tool)
     return user
+
+
+class _Fields(dict[str, Any]):
+    """A part of a cost, whose keys are attributes too, as in AG2."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "models" and "total_cost" in self:
+            return {model: _Fields(row) for model, row in self.items() if model != "total_cost"}
+        if name not in self:
+            raise AttributeError(f"This cost has no {name!r}.")
+        return self[name]
+
+
+def _cost_of(result: ChatResult) -> Cost:
+    return _Fields({kind: _Fields(summary) for kind, summary in result.cost.items()})
 
 
 def _last_speaker(result: ChatResult) -> str | None:

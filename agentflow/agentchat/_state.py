@@ -9,13 +9,12 @@ from .._engine.memory import NOBODY, Home, Memory
 from .._engine.overrides import stock_methods
 from .._engine.participant import Settings
 from .._engine.place import Tally, enclosing_run, here, link, memory, transcript
-from .._engine.views import Answers, LinkField, Transcripts
+from .._engine.views import Answers, LinkField, ReplyLimits, Transcripts, refill
 from .._values.errors import ConfigError
 from .._values.messages import Message
 from .agent import Agent
 
 if TYPE_CHECKING:
-    from .._services.executors import CodeRunner
     from ..oai.client import OpenAIWrapper
 
 T = TypeVar("T")
@@ -42,7 +41,6 @@ class AgentState:
     _name: str
     _home: Home
     _shared_settings: Settings
-    _code_runner: CodeRunner | None
     _default_auto_reply: Any
     _is_termination_msg: Callable[[Message], Any]
     _own_cache: Any = None
@@ -119,21 +117,42 @@ class AgentState:
 
     @_oai_messages.setter
     def _oai_messages(self, transcripts: Mapping[Any, list[Message]]) -> None:
-        view, wanted = Transcripts(self._home), dict(transcripts)
-        view.clear()
-        view.update(wanted)
+        refill(self._oai_messages, transcripts)
 
     @property
     def reply_at_receive(self) -> MutableMapping[Any, bool]:
         return LinkField(self._home, "replies_at_receive", False)
 
+    @reply_at_receive.setter
+    def reply_at_receive(self, by_peer: Mapping[Any, bool]) -> None:
+        refill(self.reply_at_receive, by_peer)
+
     @property
     def _consecutive_auto_reply_counter(self) -> MutableMapping[Any, int]:
         return LinkField(self._home, "auto_replies", 0)
 
+    @_consecutive_auto_reply_counter.setter
+    def _consecutive_auto_reply_counter(self, by_peer: Mapping[Any, int]) -> None:
+        refill(self._consecutive_auto_reply_counter, by_peer)
+
+    @property
+    def _max_consecutive_auto_reply_dict(self) -> MutableMapping[Any, int]:
+        return ReplyLimits(self._live_settings)
+
+    @_max_consecutive_auto_reply_dict.setter
+    def _max_consecutive_auto_reply_dict(self, by_peer: Mapping[Any, int]) -> None:
+        refill(self._max_consecutive_auto_reply_dict, by_peer)
+
     @property
     def _human_input(self) -> list[str]:
         return Answers()
+
+    @_human_input.setter
+    def _human_input(self, answers: list[str]) -> None:
+        """A chat's record starts empty and only grows."""
+        record = Answers()
+        for answer in answers[len(record) :]:
+            record.append(answer)
 
     def chat_messages_for_summary(self, agent: Agent) -> list[Message]:
         return transcript(self._home, agent)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, ValuesView
 from typing import Unpack
 
 from .._engine.entrance import run_queue
@@ -20,10 +21,14 @@ async def a_initiate_chats(chat_queue: Queue, **options: Unpack[OptionKeywords])
     Entries with a `chat_id` or `prerequisites` form a graph, in which a chat starts the moment its prerequisites
     end. Otherwise they run in order, and each carries every earlier summary.
     """
-    return await run_queue(Job(chat_queue, Options.from_keywords(options)))
+    return await run_queue(Job(_as_list(chat_queue), Options.from_keywords(options)))
 
 
 def initiate_chats(chat_queue: Queue, **options: Unpack[OptionKeywords]) -> list[ChatResult]:
     """`a_initiate_chats` for plain code, with a list of results. Only `prerequisites` make this queue a graph."""
-    job = Job(chat_queue, Options.from_keywords(options), is_async=False)
+    job = Job(_as_list(chat_queue), Options.from_keywords(options), is_async=False)
     return list(block(lambda: run_queue(job)).values())
+
+
+def _as_list(chat_queue: Queue) -> Queue:
+    return list(chat_queue) if isinstance(chat_queue, Iterator | ValuesView) else chat_queue

@@ -23,15 +23,15 @@ from .._values.usage import UsageSummary
 from ..llm_config import LLMConfig
 from ..oai.client import OpenAIWrapper
 from ._messaging import Messaging
-from ._replying import STOCK_REPLIES, STOCK_REPLIES_WITH_CODE, Replying
-from ._tooling import Tooling, schema_of
-from .agent import LLMAgent
-from .chat import a_initiate_chats, initiate_chats
+from ._replying import STOCK_REPLIES, STOCK_REPLIES_WITH_CODE, Replying, as_patched
+from ._tooling import Tooling, plain_schema_of
+from .agent import Agent, LLMAgent
+from .chat import _as_list, a_initiate_chats, initiate_chats
 
 if TYPE_CHECKING:
     from ._run_response import AsyncRunResponse, RunResponse
 
-__all__ = ["ConversableAgent", "register_function"]
+__all__ = ["Agent", "ConversableAgent", "register_function"]
 
 HumanInputMode = Literal["ALWAYS", "NEVER", "TERMINATE"]
 SummaryMethod = str | Callable[..., Any] | None
@@ -46,7 +46,6 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
     MAX_CONSECUTIVE_AUTO_REPLY = 100
     DEFAULT_SUMMARY_METHOD = "last_msg"
 
-    _code_execution_config: Any
     _own_functions: tuple[Callable[..., Any], ...] = ()
 
     def __init__(
@@ -74,20 +73,23 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
         self._name, self.silent, self._default_auto_reply = name, silent, default_auto_reply
         self._home.start(name, chat_messages)
         self._is_termination_msg = is_termination_msg or _says_terminate
-        self._set_up_code(code_execution_config)
+        code = code_execution_config
+        self._code_execution_config = dict(code) if isinstance(code, dict) else code
         settings = self._live_settings
         settings.system_message = [{"content": system_message, "role": "system"}]
         settings.description = system_message if description is None else description  # type: ignore[assignment]
         settings.human_input_mode = human_input_mode
         limit = max_consecutive_auto_reply
         settings.max_auto_replies = self.MAX_CONSECUTIVE_AUTO_REPLY if limit is None else limit
-        settings.reply_entries = STOCK_REPLIES if self._code_runner is None else STOCK_REPLIES_WITH_CODE
+        stock = STOCK_REPLIES if code is False else STOCK_REPLIES_WITH_CODE
+        settings.reply_entries = as_patched(ConversableAgent, stock)
         settings.function_map = {self._assert_valid_name(key): value for key, value in (function_map or {}).items()}
         self._validate_llm_config(llm_config)
         for hook in _listed(update_agent_state_before_reply):
             self.register_hook(STATE_HOOK, hook)
         for function in _listed(functions):
-            self.update_tool_signature(schema_of(function, None, None, fallback=""), is_remove=False)
+            self.update_tool_signature(schema := plain_schema_of(function), is_remove=False)
+            settings.offered[schema["function"]["name"]] = function
             self._own_functions = (*self._own_functions, function)
 
     def _validate_llm_config(self, llm_config: Any) -> None:
@@ -101,18 +103,8 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
         config = llm_config.model_dump() if isinstance(llm_config, LLMConfig) else copied(dict(llm_config))
         if not config or config.get("config_list") == [] or config.get("model") == "":
             raise ConfigError(f"The `llm_config` of {self.name!r} names no model. For an agent with none, pass False.")
-        self.llm_config, self.client = config, OpenAIWrapper(**config)
-
-    def _set_up_code(self, config: Any) -> None:
-        if config is False:
-            self._code_runner, self._code_execution_config = None, config
-            return
-        if config is not None and not isinstance(config, dict):
-            raise ConfigError(f"`code_execution_config` must be a dict or False, not {config!r:.80}.")
-        from .._services.executors import CodeRunner
-
-        self._code_execution_config = config = dict(config or {})
-        self._code_runner = CodeRunner(config)
+        self.llm_config = llm_config.copy() if isinstance(llm_config, LLMConfig) else config
+        self.client = OpenAIWrapper(**config)
 
     def initiate_chat(
         self,
@@ -157,7 +149,7 @@ class ConversableAgent(Messaging, Replying, Tooling, LLMAgent):
         return results
 
     def _check_chat_queue_for_sender(self, chat_queue: Queue) -> Queue:
-        if not isinstance(chat_queue, Sequence):
+        if not isinstance(chat_queue := _as_list(chat_queue), Sequence):
             return chat_queue  # the planner says what is wrong with it
         return [{**c, "sender": c.get("sender") or self} if isinstance(c, Mapping) else c for c in chat_queue]
 

@@ -9,13 +9,14 @@ from typing import Any
 
 from .._engine import group_history, group_rounds
 from .._engine.entrance import awaited, blocking
+from .._engine.memory import NOBODY
 from .._engine.overrides import stock_methods
-from .._engine.place import link, memory
+from .._engine.place import here, link, memory
 from .._engine.replies import Reply
 from .._values.errors import ConfigError, NoEligibleSpeaker
 from .._values.messages import Message
 from ._group import GroupChat
-from ._replying import Messages, stock_entries
+from ._replying import Messages, as_patched, stock_entries
 from .agent import Agent
 from .conversable_agent import ConversableAgent, HumanInputMode
 
@@ -54,7 +55,7 @@ class GroupChatManager(ConversableAgent):
         self._groupchat, self._silent = groupchat, silent
         groupchat._home.name = groupchat._home.name or f"{name}'s group"  # sessions match by name
         about = {"trigger": Agent, "config": groupchat, "init_config": groupchat, "reset_config": GroupChat.reset}
-        self._reply_func_list[:0] = [entry | about for entry in _RUN_CHAT]
+        self._reply_func_list[:0] = [entry | about for entry in as_patched(GroupChatManager, _RUN_CHAT)]
 
     @property
     def groupchat(self) -> GroupChat:
@@ -63,7 +64,16 @@ class GroupChatManager(ConversableAgent):
     @property
     def last_speaker(self) -> Any:
         """Who sent the message that the manager is passing on, or else the group's last."""
+        return self._last_speaker
+
+    @property
+    def _last_speaker(self) -> Any:
         return link(self._groupchat._home, None).speaker
+
+    @_last_speaker.setter
+    def _last_speaker(self, speaker: Any) -> None:
+        if hasattr(self, "_groupchat"):  # a subclass may start it off before it calls `__init__`
+            link(self._groupchat._home, None).speaker = speaker
 
     def chat_messages_for_summary(self, agent: Agent) -> list[Message]:
         return self._groupchat.messages
@@ -112,6 +122,9 @@ class GroupChatManager(ConversableAgent):
         return [*_members(self), *super()._companions()]
 
     def _group_messages(self) -> list[Message]:
+        place = here()
+        if place and place.chat.entry and (self._groupchat._home, NOBODY) not in place.chat.memory.changes():
+            return []  # the manager talks to one agent, and what its group holds is from an earlier chat
         return self._groupchat.messages
 
 

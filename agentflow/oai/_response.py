@@ -6,13 +6,19 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from .._values.calls import ModelReply
 
 
 class _Part(BaseModel):
     model_config = ConfigDict(extra="allow")
+
+    def to_dict(self, *, exclude_unset: bool = True, **options: Any) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=exclude_unset, **options)
+
+    def to_json(self, *, indent: int | None = 2, exclude_unset: bool = True, **options: Any) -> str:
+        return self.model_dump_json(indent=indent, exclude_unset=exclude_unset, **options)
 
 
 class Function(_Part):
@@ -28,7 +34,10 @@ class ToolCall(_Part):
 
 class Message(_Part):
     content: Any = None
+    refusal: Any = None
     role: str = "assistant"
+    annotations: Any = None
+    audio: Any = None
     function_call: Function | None = None
     tool_calls: list[ToolCall] | None = None
 
@@ -37,16 +46,27 @@ class Choice(_Part):
     index: int
     finish_reason: str
     message: Message
+    logprobs: Any = None
 
     @property
     def text(self) -> Any:
         return self.message.content
 
 
+class PromptDetails(_Part):
+    cached_tokens: int
+
+
+class CompletionDetails(_Part):
+    reasoning_tokens: int
+
+
 class TokenUsage(_Part):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
 
 
 class Completion(_Part):
@@ -56,8 +76,15 @@ class Completion(_Part):
     usage: TokenUsage
     cost: float
     config_id: int
-    created: int = Field(default_factory=lambda: int(time.time()))
-    object: str = "chat.completion"
+    created: int
+    object: str
+    service_tier: str | None = None
+    system_fingerprint: str | None = None
+
+    @staticmethod
+    def message_retrieval_function(response: Any) -> list[Any]:
+        messages = [choice.message for choice in response.choices]
+        return [m if m.tool_calls or m.function_call else m.content for m in messages]
 
 
 def completion_of(reply: ModelReply) -> Any:
@@ -78,7 +105,11 @@ def completion_of(reply: ModelReply) -> Any:
             prompt_tokens=usage.prompt_tokens,
             completion_tokens=usage.completion_tokens,
             total_tokens=usage.prompt_tokens + usage.completion_tokens,
+            prompt_tokens_details=PromptDetails(cached_tokens=usage.cache_read_tokens),
+            completion_tokens_details=CompletionDetails(reasoning_tokens=usage.reasoning_tokens),
         ),
         cost=usage.cost,
         config_id=reply.config_index,
+        created=int(time.time()),
+        object="chat.completion",
     )

@@ -83,7 +83,8 @@ class OpenAIWrapper:
             if "prompt" not in config:
                 raise ConfigError("OpenAIWrapper.create needs `messages` or a `prompt`.")
             messages = [{"role": "user", "content": config.pop("prompt")}]
-        reply = await call_model(self, getattr(agent, "name", ""), ModelRequest(messages, config), cache)
+        request = ModelRequest([_as_data(message) for message in messages], config)
+        reply = await call_model(self, getattr(agent, "name", ""), request, cache)
         return completion_of(reply)
 
     @classmethod
@@ -110,6 +111,8 @@ class OpenAIWrapper:
         return template(context)
 
     def _count(self, usage: Usage) -> None:
+        if usage.is_blank:
+            return
         with _counting:
             for kind in ("total",) if usage.cached else ("total", "actual"):
                 add_usage(self._usage.setdefault(kind, {"total_cost": 0}), usage)
@@ -119,11 +122,26 @@ class OpenAIWrapper:
         with _counting:
             return copied(self._usage.get("total"))
 
+    @total_usage_summary.setter
+    def total_usage_summary(self, summary: UsageSummary | None) -> None:
+        self._set_usage("total", summary)
+
     @property
     def actual_usage_summary(self) -> UsageSummary | None:
         """Without cached replies."""
         with _counting:
             return copied(self._usage.get("actual"))
+
+    @actual_usage_summary.setter
+    def actual_usage_summary(self, summary: UsageSummary | None) -> None:
+        self._set_usage("actual", summary)
+
+    def _set_usage(self, kind: str, summary: UsageSummary | None) -> None:
+        with _counting:
+            if summary is None:
+                self._usage.pop(kind, None)
+            else:
+                self._usage[kind] = {"total_cost": 0} | copied(summary)
 
     def clear_usage_summary(self) -> None:
         with _counting:
@@ -143,3 +161,12 @@ class OpenAIWrapper:
                 for model, row in summary.items()
             ]
             IOStream.get_default().print("\n".join(lines), flush=True)
+
+
+def _as_data(value: Any) -> Any:
+    """Programs send a response's message back, whole or in parts."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(exclude_none=True) | ({"content": value.content} if hasattr(value, "content") else {})
+    if type(value) is dict:
+        return {key: _as_data(item) for key, item in value.items()}
+    return [_as_data(item) for item in value] if type(value) is list else value

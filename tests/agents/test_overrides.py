@@ -16,8 +16,6 @@ METHODS = [
     "send",
     "receive",
     "generate_reply",
-    "generate_oai_reply",
-    "check_termination_and_human_reply",
     "process_last_received_message",
     "process_all_messages_before_reply",
 ]
@@ -64,6 +62,25 @@ async def test_each_kind_of_chat_prefers_its_own_twin(lab, name):
     assert calls == [name, f"a_{name}"]
 
 
+STOCK_REPLIES = ["check_termination_and_human_reply", "generate_tool_calls_reply", "generate_oai_reply"]
+
+
+@pytest.mark.parametrize("patched", [False, True])
+async def test_of_unregistered_reply_functions_only_an_async_chats_generate_oai_reply_is_called(lab, patched):
+    calls, user = [], lab.plain("user")
+    names = [*STOCK_REPLIES, *(f"a_{name}" for name in STOCK_REPLIES)]
+    bot = bot_with(lab, {name: spying(name, calls) for name in names}, patched=patched)
+    assert (user.initiate_chat(bot, message="hi", max_turns=1).summary, calls) == ("bot(hi)", [])
+    result = await user.a_initiate_chat(bot, message="hi", max_turns=1)
+    assert (result.summary, calls, lab.calls) == ("bot(hi)", ["generate_oai_reply"], 2)
+
+
+async def test_the_model_answers_when_an_override_of_generate_oai_reply_declines(lab):
+    bot = bot_with(lab, {"generate_oai_reply": lambda self, messages, sender, config: (False, None)})
+    assert (await lab.plain("user").a_initiate_chat(bot, message="hi", max_turns=1)).summary == "bot(hi)"
+    assert await bot.a_generate_oai_reply([{"role": "user", "content": "hi"}]) == (False, None)
+
+
 def test_a_long_chat_through_overrides_does_not_recurse(lab):
     cls = type("Own", (ConversableAgent,), {name: spying(name, []) for name in ("send", "receive")})
     a, b = (cls(name, human_input_mode="NEVER", max_consecutive_auto_reply=300) for name in "ab")
@@ -80,7 +97,8 @@ def test_a_receive_that_does_not_call_super_ends_the_chat(lab):
 def test_patches_on_the_classes_are_honoured(lab):
     user, bot = lab.plain("user"), lab.bot("bot")
     with mock.patch.object(ConversableAgent, "generate_oai_reply", return_value=(True, "patched")):
-        assert user.initiate_chat(bot, message="hi", max_turns=1).summary == "patched"
+        assert user.initiate_chat(bot, message="hi", max_turns=1).summary == "bot(hi)"
+        assert user.initiate_chat(lab.bot("newer"), message="hi", max_turns=1).summary == "patched"
     with mock.patch.object(agentflow.OpenAIWrapper, "create", side_effect=LookupError), pytest.raises(LookupError):
         user.initiate_chat(bot, message="hi", max_turns=1)
 
@@ -106,7 +124,7 @@ def test_a_queue_calls_an_overridden_initiate_chat_and_summary(lab):
 
 def test_a_subclass_may_use_everyday_private_names(lab):
     bot = lab.bot("bot")
-    for name in ("_code", "_shared", "_client", "_config", "_state", "_memory", "_tools", "_settings"):
+    for name in ("_code", "_shared", "_client", "_config", "_state", "_memory", "_tools", "tools", "_settings"):
         setattr(bot, name, "mine")
     assert lab.plain("user").initiate_chat(bot, message="hi", max_turns=1).summary == "bot(hi)"
 

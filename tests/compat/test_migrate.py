@@ -103,3 +103,18 @@ def test_a_notebook_changes_only_in_its_code(indent, capsys):
     assert run("n.ipynb", "--write") == 1
     assert Path("n.ipynb").read_text("utf-8") == notebook("import agentflow as autogen")
     assert "n.ipynb[cell 4]:1: `SwarmAgent` is left out" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("imports", "caught", "flagged"),
+    [
+        ("import autogen, openai", "openai.RateLimitError", ["openai.RateLimitError"]),
+        ("import autogen; from openai import APIError as Failed", "(KeyError, Failed)", ["Failed"]),
+        ("import agentflow, openai", "(openai.APIError, agentflow.ModelError)", []),
+        ("import openai", "openai.APIError", []),
+        ("import autogen, openai", "KeyError", []),
+    ],
+)
+def test_catching_only_the_openai_packages_errors_is_flagged(imports, caught, flagged):
+    _, findings = Program().migrate(f"{imports}\ntry: pass\nexcept {caught}: pass\n")
+    assert [(line, text.split("`")[1]) for line, text in findings] == [(3, f"except {name}") for name in flagged]

@@ -183,3 +183,14 @@ async def test_ctrl_c_ends_a_program_whose_pipe_has_stalled(program):
     child.send_signal(2)
     await eventually(lambda: child.poll() is not None)
     assert child.stderr.read().endswith(b"KeyboardInterrupt\n")
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_replaced_stdout_is_written_on_the_thread_of_a_sync_chats_caller(lab, monkeypatch, streams):
+    threads, window = set(), io.StringIO()
+    window.write = lambda text: threads.add(threading.current_thread()) or io.StringIO.write(window, text)
+    monkeypatch.setattr(sys, "stdout", window)
+    lab.plain("a").initiate_chat(streaming(lab, "b") if streams else lab.bot("b"), message="hi", max_turns=1)
+    reply = "b(hi)\n\nb (to a): (streamed above)" if streams else "b (to a):\n\nb(hi)"
+    assert window.getvalue() == f"a (to b):\n\nhi\n\n{RULE}\n{reply}\n\n{RULE}\n"
+    assert threads == {threading.current_thread()}

@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -105,7 +106,10 @@ def test_a_manager_may_override_run_chat_but_has_no_tools(lab, team):
             return super().run_chat([{"role": "user", "content": "changed"}], sender, config)
 
     t = team()
-    assert t.user.initiate_chat(Announcing(t.group), message="go").summary == "b(a(changed))"
+    manager = Announcing(t.group)
+    assert t.user.initiate_chat(manager, message="go").summary == "b(a(go))"
+    manager.replace_reply_func(GroupChatManager.run_chat, Announcing.run_chat)
+    assert t.user.initiate_chat(manager, message="go").summary == "b(a(changed))"
     with pytest.raises(ValueError, match="no tools"):
         GroupChatManager(t.group, llm_config=lab.config("chair") | {"functions": [{"name": "f"}]})
 
@@ -181,3 +185,34 @@ def test_bad_saved_messages_are_refused_and_nothing_is_lost(team, saved, words):
     with pytest.raises(ValueError, match=words):
         t.manager.resume(saved)
     assert t.speakers == ["user", "a", "b"]
+
+
+@pytest.mark.parametrize("method", ["last_msg", "last_answer", "reflection_with_llm"])
+def test_a_managers_talk_with_one_agent_is_summed_up_without_the_earlier_group(team, lab, method):
+    (t := team()).chat()
+    keys = {"clear_history": False, "max_turns": 1, "summary_method": method, "summary_args": {"summary_prompt": "?"}}
+    result = t.manager.initiate_chat(lab.bot("editor"), message="edit", **keys)
+    assert result.summary == ("editor(?)" if method == "reflection_with_llm" else "editor(edit)")
+    assert "a(go)" not in str(lab.requests["editor"])
+
+
+def test_a_copy_of_a_group_shares_its_messages_until_it_is_given_others(team):
+    (t := team()).chat()
+    twin = copy.copy(t.group)
+    assert twin.messages is t.group.messages
+    twin.messages = []
+    assert (len(t.group.messages), twin.messages) == (3, [])
+
+
+def test_a_run_chat_of_ones_own_can_set_the_last_speaker(team):
+    t = team()
+    t.manager._last_speaker = t.b
+    assert t.manager.last_speaker is t.b
+
+
+@pytest.mark.parametrize(
+    ("manager", "keys", "names"), [({}, {}, ["a", "b"]), ({"silent": True}, {}, []), ({}, {"silent": True}, [])]
+)
+def test_the_next_speaker_is_announced(team, capsys, manager, keys, names):
+    team(manager=manager).chat(**keys)
+    assert re.findall(r"\n\nNext speaker: (.*)\n\n", capsys.readouterr().out) == names

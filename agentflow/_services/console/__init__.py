@@ -16,7 +16,7 @@ from ..iostream import IOStream
 from . import transcript
 from .outputs import Output, OwnStream, prints_to_stdout, reads_the_keyboard
 from .screen import screen
-from .text import is_terminal, shown, takes_colour
+from .text import is_terminal, one_line, shown, takes_colour
 
 if TYPE_CHECKING:
     from .keyboard import Desk
@@ -77,6 +77,11 @@ class Console:
             text = "\n\n".join([f"\n{head} (streamed above)", *transcript.calls(message), transcript.RULE])
         else:
             text = transcript.block(f"\n{head}" if streamed else head, transcript.body(message))
+        await output.print(transcript.labelled(chat_id, text, colour=colour) if self._parallel else text)
+
+    async def next_speaker(self, chat_id: ChatId, name: str) -> None:
+        output, text = self._output(), f"\nNext speaker: {one_line(name)}\n"
+        colour = output is screen and takes_colour(sys.stdout)
         await output.print(transcript.labelled(chat_id, text, colour=colour) if self._parallel else text)
 
     async def token(self, chat_id: ChatId, text: str) -> None:

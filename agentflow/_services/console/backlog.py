@@ -78,9 +78,14 @@ class Backlog:
                 time.sleep(0.002)
 
 
+def is_stock(stream: object) -> bool:
+    """It runs none of the program's code, so any thread may write to it."""
+    return type(stream) in (io.TextIOWrapper, io.StringIO) and "write" not in vars(stream)
+
+
 def descriptor_of(stream: object) -> int | None:
     """That of a plain file object, if `select` can watch it. A wrapper must see all that passes through it."""
-    if sys.platform == "win32" or type(stream) is not io.TextIOWrapper:
+    if sys.platform == "win32" or type(stream) is not io.TextIOWrapper or not is_stock(stream):
         return None
     if type(getattr(stream.buffer, "raw", stream.buffer)) is not io.FileIO:
         return None

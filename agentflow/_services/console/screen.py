@@ -6,13 +6,14 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import Any, TextIO
 
 import anyio
 
-from .backlog import Backlog, Piece
+from ..bridge import call, has_waiting_caller, leave_for_caller
+from .backlog import Backlog, Piece, is_stock
 from .text import is_terminal
 
 MOST_HELD = 4_000_000
@@ -36,12 +37,13 @@ class Screen:
         self._has_status: TextIO | None = None
         self._held: list[str] | None = None
         self._held_size = 0
+        self._owes_newline: TextIO | None = None
 
     async def print(self, text: str) -> None:
         """Returns when it is written, so a slow reader slows the chats that print, and nothing else."""
         while self._held_size > MOST_HELD:
             await anyio.sleep(_LONGEST_NAP)
-        await self._written(self.post(text))
+        await self._written(await _on_stdouts_thread(self.post, text))
 
     def post(self, text: str) -> Piece | None:
         with self._lock:
@@ -53,25 +55,39 @@ class Screen:
 
     async def add_to_line(self, writer: object, text: str) -> bool:
         """False, and nothing is written, if the line is someone else's."""
-        with self._lock:
-            if self._held is not None or self.writing not in (None, writer):
-                return False
-            piece = self._add(text, writer)
+        is_added, piece = await _on_stdouts_thread(self._add_if_free, text, writer)
         await self._written(piece)
-        return True
+        return bool(is_added)
+
+    def _add_if_free(self, text: str, writer: object) -> tuple[bool, Piece | None]:
+        with self._lock:
+            is_free = self._held is None and self.writing in (None, writer)
+            return is_free, self._add(text, writer) if is_free else None
 
     def end_line(self, writer: object, *, is_echoed: bool = False) -> None:
         with self._lock:
             if self.writing is writer:
                 self.writing = None
-                if not is_echoed:
-                    self._add("\n", None)
+                if is_echoed:
+                    return
+                self._owes_newline = sys.stdout
+                if _needs_the_caller():  # which cannot be awaited here, so other text may come first
+                    leave_for_caller(self._settle_newline)
+                else:
+                    self._settle_newline()
+
+    def _settle_newline(self) -> None:
+        with self._lock:
+            if self._owes_newline is not None:
+                self._add("", None)
 
     @contextmanager
     def question(self) -> Iterator[None]:
         """On a terminal, nothing else is shown until it is answered."""
         with self._lock:
-            self._add("", None)
+            self.erase_status()
+            if self.writing is not None:
+                self.end_line(self.writing)
             self._held = [] if is_terminal(sys.stdout) else None
         try:
             yield
@@ -82,9 +98,7 @@ class Screen:
                     self.post("\n".join(held))
 
     async def prompt(self, asker: object, text: str) -> None:
-        with self._lock:
-            piece = self._add(text, asker)
-        await self._written(piece)
+        await self._written(await _on_stdouts_thread(self._add, text, asker))
 
     async def flush(self) -> None:
         while self._backlog:
@@ -110,11 +124,12 @@ class Screen:
             self._backlog.drain(patience)
 
     def _add(self, text: str, writer: object) -> Piece | None:
-        self.erase_status()
-        if self.writing not in (None, writer):
-            text = f"\n{text}"
-        self.writing = writer
-        return self._backlog.add(sys.stdout, text) if text and sys.stdout is not None else None
+        with self._lock:
+            self.erase_status()
+            if self.writing not in (None, writer) or self._owes_newline is sys.stdout:
+                text = f"\n{text}"
+            self.writing, self._owes_newline = writer, None
+            return self._backlog.add(sys.stdout, text) if text and sys.stdout is not None else None
 
     async def _written(self, piece: Piece | None) -> None:
         nap = 0.001
@@ -122,6 +137,15 @@ class Screen:
             await anyio.sleep(nap)
             with self._lock:
                 nap = 0.001 if self._backlog.push() else min(2 * nap, _LONGEST_NAP)
+
+
+def _needs_the_caller() -> bool:
+    """A stdout of the program's own, such as a GUI's, may work only on the thread that started the chat."""
+    return not is_stock(sys.stdout) and has_waiting_caller()
+
+
+async def _on_stdouts_thread(write: Callable[..., Any], *args: Any) -> Any:
+    return await call(write, *args) if _needs_the_caller() else write(*args)
 
 
 screen = Screen()

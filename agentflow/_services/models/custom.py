@@ -68,6 +68,8 @@ class CustomTarget:
         cost = 0 if priced else await bridge.call(self.client.cost, response)
         _attach(response, "cost", cost or 0)  # where `get_usage` looks for it
         counted = await bridge.call(self.client.get_usage, response) or {}
+        if not (counted or cost):
+            return Usage("")
         return Usage(
             str(counted.get("model") or self.model),
             int(counted.get("prompt_tokens") or 0),

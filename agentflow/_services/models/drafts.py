@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -172,7 +173,7 @@ def _fit_output(draft: Draft, schema: Schema | None) -> None:
 
 def _output_of(given: Any) -> Output | None:
     if not isinstance(given, Mapping):
-        return Output(given.model_json_schema())
+        return Output(given.model_json_schema(), re.sub(r"[^a-zA-Z0-9_-]", "_", given.__name__)[:64])
     match given.get("type"):
         case "text":
             return None

@@ -28,7 +28,7 @@ _SILENT = CallWatcher()
 _ask: _Ask | None = None
 
 
-class ClientNotRegistered(ConfigError, RuntimeError):
+class ClientNotRegistered(RuntimeError, ConfigError):
     """AutoGen's programs catch this as a `RuntimeError`."""
 
 
@@ -62,7 +62,7 @@ class Models:
             raise ConfigError(f"No entry of the config_list has {cls.__name__!r} as its `model_client_cls`.")
         # Entries that share a class may each be registered with arguments of their own, as in AutoGen.
         if (index := next((index for index in places if index not in self._clients), None)) is not None:
-            self._clients[index] = cls(dict(self.configs[index]), **kwargs)
+            self._clients[index] = cls(dict(self._entries[index] or self._shared), **kwargs)
             self._checked = None
 
     async def unpriced(self) -> list[str]:
