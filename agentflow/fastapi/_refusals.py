@@ -27,7 +27,7 @@ _STATUSES: dict[type[AgentflowError], int] = {
     AlreadyAnswered: 409,
 }
 _RETRY = {"Retry-After": "5"}
-_JSON = str | int | float | list | dict | None
+_JSON = (str, int, float, list, dict, type(None))
 MOST_FAULTS = 10
 
 logger = logging.getLogger("agentflow")

@@ -341,3 +341,110 @@ async def test_giving_up_on_a_result_or_on_events_leaves_the_run_alone(lab, make
             await asyncio.wait_for(run.result(), 0.05)
         gate.set()
         assert (await run.result())["c"].summary == "True"
+
+
+async def test_a_stored_run_gets_the_defaults_of_the_runtime_that_has_it_now(lab, make_runtime):
+    async with make_runtime(approval(lab)) as runtime:
+        for run_id, options in [("default", {}), ("own", {"budget": Budget(calls=2)})]:
+            await reaches(await runtime.start("report", run_id=run_id, **options), "waiting")
+    changed = approval(lab)
+    changed["report"][0]["recipient"].update_system_message("Be brief.")
+    async with make_runtime(changed, budget=Budget(calls=1), on_change="keep") as runtime:
+        default, own = await runtime.get("default"), await runtime.get("own")
+        for run in (default, own):
+            await run.answer((await run.questions())[0].id, "yes")
+        assert (await own.result())["print"].status == "done"
+        with pytest.raises(agentflow.BudgetExceeded, match="calls=1"):
+            await default.result()
+    async with make_runtime(changed, budget=Budget(calls=2), on_change="keep") as runtime:
+        run = await runtime.get("default")
+        await run.resume()
+        assert (await run.result())["print"].status == "done"
+    assert lab.calls == 4
+
+
+async def test_what_resume_overrode_outlasts_later_attempts(lab, make_runtime):
+    async with make_runtime(chain(lab, 4), budget=Budget(calls=1)) as runtime:
+        run = await runtime.start("chain")
+        for options in ({"budget": Budget(calls=2)}, {"on_change": "keep"}, {}):
+            await reaches(run, "over_budget")
+            await run.resume(**options)
+            with pytest.raises(agentflow.BudgetExceeded, match="calls=2"):
+                await run.result()
+
+
+async def test_a_reader_goes_by_the_on_error_that_the_run_ended_under(lab, make_runtime):
+    flows = single(lab, lambda _: 401)
+    async with make_runtime(flows) as runtime:
+        await reaches(await runtime.start("one", run_id="r"), "failed")
+    async with make_runtime(flows, on_error="continue") as runtime, make_runtime({}) as other:
+        await (await runtime.get("r")).resume()
+        error = (await (await other.get("r")).result())["c"].error
+    assert (type(error), error.__notes__) == (agentflow.ModelAccessDenied, ["In chat 'c' (user to bot)."])
+
+
+async def test_a_run_is_waiting_as_soon_as_its_question_shows(lab, make_runtime):
+    async with make_runtime(approval(lab)) as runtime:
+        for _ in range(5):
+            run = await runtime.start("report")
+            async for event in run.events():
+                if event.type == "question":
+                    break
+            assert await runtime.store.runs(status="running") == []
+            assert (await runtime.store.runs(status="waiting"))[0].run_id == run.id
+            assert await run.status() == "waiting"
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_run_is_waiting_only_once_the_tool_beside_its_question_has_ended(lab, make_runtime, idempotent):
+    user, bot = lab.plain("user"), lab.bot("bot", tool_calls(("work", {}), ("ask", {})))
+    boss, at_work, gate = lab.plain("boss", human_input_mode="ALWAYS"), asyncio.Event(), asyncio.Event()
+
+    async def work() -> str:
+        at_work.set()
+        return str(await gate.wait())
+
+    async def ask() -> str:
+        await at_work.wait()
+        return (await user.a_initiate_chat(boss, message="Well?", max_turns=1)).summary
+
+    agentflow.register_function(work, caller=bot, executor=user, description="Work.", idempotent=idempotent)
+    agentflow.register_function(ask, caller=bot, executor=user, description="Ask.")
+    async with make_runtime({"f": [entry(user, bot, max_turns=2)]}) as runtime:
+        run = await runtime.start("f")
+        [question] = await eventually(run.questions)
+        assert await run.status() == "running"
+        gate.set()
+        await reaches(run, "waiting")
+        await run.answer(question.id, "yes")
+        assert await run.status() != "waiting"
+        assert contents((await run.result())[0])[2] == "True\n\nyes"
+
+
+async def test_a_run_that_ends_has_an_end_for_each_chat_that_started(lab, make_runtime):
+    async with make_runtime(approval(lab)) as runtime:
+        run = await runtime.start("report")
+        await reaches(run, "waiting")
+        await run.cancel()
+        ends = [(event.chat_id, event.status) for event in await stored_events(run) if event.type.endswith("_ended")]
+    assert ends == [("draft", "done"), ("review", "cancelled"), (None, "cancelled")]
+
+
+async def test_each_caller_gets_results_of_its_own(lab, make_runtime):
+    async with make_runtime(single(lab, "[1]", output_type=list[int])) as runtime:
+        run = await runtime.start("one")
+        first = (await run.result())["c"]
+        for part in (first.chat_history[0], first.cost["usage_excluding_cached_inference"], first.output):
+            part.clear()
+        second = (await run.result())["c"]
+    assert (contents(second), paid(second), second.output) == (["hi", "[1]"], CALL_COST, [1])
+
+
+async def test_an_id_that_is_used_again_gives_the_new_runs_result(lab, make_runtime):
+    flows = single(lab, message="{text}")
+    async with make_runtime(flows) as first, make_runtime(flows) as second:
+        old = await first.start("one", run_id="r", inputs={"text": "old"})
+        await old.result()
+        await first.store.delete("r")
+        await (await second.start("one", run_id="r", inputs={"text": "new"})).result()
+        assert (await (await first.get("r")).result())["c"].summary == "bot(new)"

@@ -54,6 +54,25 @@ async def test_it_works_only_while_open_and_opens_again(lab, monkeypatch, tmp_pa
     assert [t.name for t in set(threading.enumerate()) - threads if t.name.startswith("agentflow")] == []
 
 
+async def test_without_a_store_it_has_a_private_one_while_it_is_open(lab, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    runtime = Runtime(approval(lab))
+    for _ in range(2):
+        async with runtime:
+            assert await runtime.store.runs() == []
+            run = await runtime.start("report")
+            await run.answer((await eventually(run.questions))[0].id, "yes")
+            assert (await run.result())["print"].status == "done"
+            assert [folder.stat().st_mode & 0o777 for folder in tmp_path.iterdir()] == [0o700]
+        assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("option", ["needs_approval", "idempotent"])
+def test_an_option_for_the_executor_is_refused_on_the_caller(lab, option):
+    with pytest.raises(TypeError, match=f"`{option}` to register_for_execution"):
+        lab.bot("bot").register_for_llm(description="Pay.", **{option: True})
+
+
 async def test_past_the_limits_runs_queue_and_then_are_refused(lab, make_runtime):
     gate = threading.Event()
     flows = single(lab, lambda _: str(gate.wait(30)))

@@ -1,6 +1,7 @@
 """The router, in process."""
 
 import json
+import os
 import threading
 from contextlib import asynccontextmanager
 from typing import Annotated
@@ -170,6 +171,41 @@ async def test_a_bad_start_gets_a_4xx_with_its_cause(lab, body, status, words):
         assert (await client.get("/runs")).json() == []
 
 
+def refusing(inputs):
+    raise ValueError("company must not be empty \ud800")
+
+
+@pytest.mark.parametrize(
+    ("message", "status", "words"),
+    [
+        (refusing, 422, "company must not be empty"),
+        (lambda inputs: "{topic}".format(**inputs), 422, "'topic' is missing"),
+        (lambda inputs: inputs["firm"]["name"], 422, "'name' is missing"),
+        (lambda inputs: (lambda topic, **_: topic)(**inputs), 422, "argument: 'topic'"),
+        (lambda inputs: "on " + inputs["count"], 422, 'not "int"'),
+        (lambda inputs: inputs["count"].strip(), 422, "'int' object has no attribute 'strip'"),
+        (lambda inputs: inputs["people"][0], 422, "index out of range"),
+        (lambda inputs: inputs["count"], 422, "`message` must be a str"),
+        (lambda inputs: json.loads("secret"), 422, "inputs: JSONDecodeError."),
+        (lambda inputs: os.environ["NO_SUCH_SETTING"], 500, "log has the cause"),
+        (lambda inputs: os.no_such_function(), 500, "log has the cause"),
+    ],
+)
+async def test_a_flow_function_that_trips_on_its_inputs_tells_the_client_why(lab, message, status, words):
+    async with serving({"f": lambda inputs: [entry(lab.plain("a"), lab.plain("b"), message(inputs))]}) as client:
+        response = await client.post("/runs", json={"flow": "f", "inputs": {"firm": {}, "count": 5, "people": []}})
+    assert (response.status_code, words in response.json()["detail"]) == (status, True), response.text
+
+
+async def test_a_run_with_only_a_question_left_is_never_running(lab):
+    async with serving(approval(lab)) as client:
+        for run_id in "abcde":
+            await start(client, "report", run_id)
+            while not (run := (await client.get(f"/runs/{run_id}")).json())["questions"]:
+                assert run["status"] == "running"
+            assert run["status"] == (await start(client, "report", run_id))["status"] == "waiting"
+
+
 async def test_a_body_of_no_stated_length_is_cut_off_at_the_limit(lab):
     async def endless():
         while True:
@@ -248,9 +284,8 @@ async def test_every_route_is_typed_in_openapi(lab):
     for operation in operations:
         [success] = [response for code, response in operation["responses"].items() if code.startswith("2")]
         assert all("#/components/schemas/" in json.dumps(content) for content in success["content"].values())
-    assert "Token" in json.dumps(
-        paths["/runs/{run_id}/events"]["get"]["responses"]["200"]["content"]["text/event-stream"]
-    )
+    events = paths["/runs/{run_id}/events"]["get"]["responses"]["200"]["content"]["text/event-stream"]["schema"]
+    assert ("Token" in json.dumps(events), events.get("type")) == (True, None)
 
 
 @given(st.text())
