@@ -67,7 +67,8 @@ class _Watcher(CallWatcher):
         self._cut_off_at: int | None = None
         self._attempt: Attempt | None = None
         self.wants_tokens = self._run.wants_tokens
-        self.is_capped = self._run.options.budget is not None
+        if (budget := self._run.options.budget) is not None:
+            self.is_capped = (budget.usd, budget.tokens, budget.scope_usd_per_day) != (None, None, None)
 
     async def starting(self, attempt: Attempt) -> int | None:
         run = self._run

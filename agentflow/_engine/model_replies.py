@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from .._values.calls import CUT_OFF, NATIVE, ModelReply, ModelRequest
-from .._values.errors import InvalidOutput
+from .._values.errors import ConfigError, InvalidOutput
 from .._values.messages import Message, text_of
 from .entry import Entry
 from .journal import digest
@@ -20,10 +20,12 @@ from .model_calls import call_model
 from .output_types import OutputType
 from .overrides import call_user, invoke, own_method
 from .participant import Client, Participant
-from .place import current
+from .place import current, link
 from .replies import NO_REPLY, Reply, messages_or_transcript
 
 OUTPUT_ATTEMPTS = 3
+_ABSENT_FIELDS = dict.fromkeys(("content", "refusal", "annotations", "audio", "function_call", "tool_calls"))
+"""Programs index a reply that calls tools by any field of the `openai` package's message."""
 
 _lent_tools: ContextVar[tuple[object, Sequence[Message]]] = ContextVar("agentflow_lent_tools", default=(None, ()))
 _is_looking_back: ContextVar[bool] = ContextVar("agentflow_is_looking_back", default=False)
@@ -64,8 +66,13 @@ async def generate_oai_reply(
     client = settings.client if config is None else config
     if client is None:
         return NO_REPLY
-    shown = settings.system_message + messages_or_transcript(agent, messages, sender)
-    entry = current().chat.entry
+    read, entry = messages_or_transcript(agent, messages, sender), current().chat.entry
+    if entry is None and sender is not None and not read and read is link(agent._home, sender).messages:
+        raise ConfigError(
+            f"{agent.name!r} has no messages from {sender.name!r} to reply to. Pass `messages=`. "
+            "A running chat is hidden from other threads: start them with asyncio.to_thread or copy_context().run."
+        )
+    shown = settings.system_message + read
     if entry is not None and entry.output_type is not None and agent is entry.recipient:
         reply = await typed_reply(agent, client, shown, entry.output_type)
     else:
@@ -77,7 +84,7 @@ async def typed_reply(agent: Participant, client: Client, messages: list[Message
     """Text of the wanted type, whose value goes to the chat, or else tool calls. Failed tries are not kept."""
     chat, fault = current().chat, ""
     for _ in range(OUTPUT_ATTEMPTS):
-        reply, is_cut_off = await ask_model(agent, client, messages, agent.client_cache, _lent_to(agent), wanted)
+        reply, is_cut_off = await _ask(agent, client, messages, agent.client_cache, wanted)
         if isinstance(reply, dict):
             return reply
         if is_cut_off:
@@ -96,20 +103,15 @@ async def typed_reply(agent: Participant, client: Client, messages: list[Message
 async def _generate_oai_reply_from_client(
     agent: Participant, client: Client, messages: list[Message], cache: Any
 ) -> Any:
-    return (await ask_model(agent, client, messages, cache, _lent_to(agent)))[0]
+    return (await _ask(agent, client, messages, cache))[0]
 
 
-async def ask_model(
-    agent: Participant,
-    client: Client,
-    messages: list[Message],
-    cache: Any,
-    options: dict[str, Any],
-    wanted: OutputType | None = None,
+async def _ask(
+    agent: Participant, client: Client, messages: list[Message], cache: Any, wanted: OutputType | None = None
 ) -> tuple[Any, bool]:
     """The reply's text, or the whole message if it calls tools; and whether the output limit cut it off."""
     context = messages[-1].get("context") if messages else None
-    chat, unrolled = current().chat, _one_message_per_result(messages)
+    chat, unrolled, options = current().chat, _one_message_per_result(messages), _lent_to(agent)
     if (create := own_method(client, "create")) is not None:
         response = await call_user(create, context=context, messages=unrolled, cache=cache, agent=agent, **options)
         choices = getattr(response, "choices", None) or [None]
@@ -124,6 +126,8 @@ async def ask_model(
     answer = await call_model(client, agent.name, request, cache)
     message, is_cut_off = answer.message, answer.finish_reason == "length"
     reply = _with_safe_calls(message, is_cut_off) if _calls_in(message) else message.get("content")
+    if isinstance(reply, dict) and answer.provider != "custom":
+        reply = _ABSENT_FIELDS | reply
     if (answer.native is not None or chat.reasoning) and not _is_looking_back.get():
         chat.reasoning.setdefault((agent._home, _gist(message)), []).append(answer.native)
     return reply, is_cut_off

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
 from typing import Any
 
 from .._values.errors import ConfigAssertion, InvalidOutput
 from .._values.messages import Message, as_message, text_of
 from .entry import Entry
-from .model_replies import _generate_oai_reply_from_client, ask_model, looking_back, typed_reply
+from .model_replies import _generate_oai_reply_from_client, looking_back, typed_reply
 from .output_types import STOP_WORD
 from .overrides import call_user, invoke
 from .participant import Participant, author_among
 from .place import current, transcript
 
 _OUTPUT_PROMPT = "Give the final answer of the conversation above, as JSON of the required form."
+
+_log = logging.getLogger(__name__)
 
 
 async def summary_of(entry: Entry) -> Any:
@@ -77,8 +80,8 @@ async def _reflection_with_llm(
     messages = [*messages, {"role": role or "user", "content": prompt}]
     with looking_back():
         reply = await invoke(author[0], _generate_oai_reply_from_client, author[1], messages, cache)
-        if isinstance(reply, dict) and not reply.get("content"):  # it called a tool, which nobody will run
-            reply, _ = await ask_model(*author, messages, cache, {"tools": [], "functions": []})
+    if isinstance(reply, dict) and not reply.get("content"):
+        _log.warning("Asked for a summary, the model of %r called a tool, so the summary is empty.", author[0].name)
     return text_of(as_message(reply or "").get("content"))
 
 

@@ -109,12 +109,12 @@ async def test_a_groups_first_speaker_is_named(vendor, config):
     assert '"name": "ann"' in vendor.seen[0].text or "ann: hi" in vendor.seen[0].text
 
 
-async def test_a_summary_is_text_and_is_sent_no_reasoning(vendor, config):
-    vendor.script += [TWO_CALLS, "73", TWO_CALLS, "the gist"]
+async def test_a_summary_is_sent_no_reasoning_and_an_empty_one_is_reported(vendor, config, caplog):
+    vendor.script += [TWO_CALLS, "73", TWO_CALLS]
     result = await run(
         entry(*with_add(agent("bot", config), agent("user")), max_turns=2, summary_method="reflection_with_llm")
     )
-    assert (result.summary, vendor.seen[3].tools) == ("the gist", [])
+    assert result.summary == "" and "the summary is empty" in caplog.text
     assert not any(signature in vendor.seen[2].text for signature in vendor.signatures)
 
 
