@@ -45,20 +45,8 @@ class OfferedTool:
         return self.func(*args, **kwargs)
 
 
-class _Tools:
-    """AG2 Classic's `agent.tools`. It is no property, since AutoGen 0.2's programs use that name for their own ends."""
-
-    def __get__(self, agent: Tooling | None, owner: type) -> Any:
-        if agent is None:
-            return self
-        config, functions = agent.llm_config or {}, agent._live_settings.offered
-        schemas = [tool.get("function", tool) for key in ("tools", "functions") for tool in config.get(key) or ()]
-        return [OfferedTool(functions[schema["name"]], schema) for schema in schemas if schema.get("name") in functions]
-
-
 @stock_methods
 class Tooling(AgentState):
-    tools = _Tools()
     _function_map = Setting[dict[str, Callable[..., Any]]]("function_map")
     _normalize_name = staticmethod(model_replies.normalized_name)
 
@@ -71,6 +59,19 @@ class Tooling(AgentState):
     @property
     def function_map(self) -> dict[str, Callable[..., Any]]:
         return self._function_map
+
+    @property
+    def tools(self) -> Any:
+        """As in AG2 Classic, the functions offered to its model. AutoGen 0.2's programs may keep their own here."""
+        if "tools" in vars(self):
+            return vars(self)["tools"]
+        config, functions = self.llm_config or {}, self._live_settings.offered
+        schemas = [tool.get("function", tool) for key in ("tools", "functions") for tool in config.get(key) or ()]
+        return [OfferedTool(functions[schema["name"]], schema) for schema in schemas if schema.get("name") in functions]
+
+    @tools.setter
+    def tools(self, own: Any) -> None:
+        vars(self)["tools"] = own
 
     def can_execute_function(self, name: list[str] | str) -> bool:
         return all(one in self._function_map for one in ([name] if isinstance(name, str) else name))

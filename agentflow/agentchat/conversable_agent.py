@@ -12,6 +12,7 @@ from .._engine.entrance import blocking, run_queue
 from .._engine.hooks import STATE_HOOK
 from .._engine.lifecycle import Job
 from .._engine.options import OptionKeywords, Options
+from .._engine.output_types import STOP_WORD
 from .._engine.overrides import stock_methods
 from .._engine.plan import Queue
 from .._services.bridge import block
@@ -238,7 +239,7 @@ def _listed(given: Callable[..., Any] | Iterable[Callable[..., Any]] | None) -> 
 
 
 def _says_terminate(message: Message) -> bool:
-    return text_of(message.get("content")) == summary.STOP_WORD
+    return text_of(message.get("content")) == STOP_WORD
 
 
 def register_function(

@@ -126,6 +126,7 @@ def test_a_subclass_may_use_everyday_private_names(lab):
     bot = lab.bot("bot")
     for name in ("_code", "_shared", "_client", "_config", "_state", "_memory", "_tools", "tools", "_settings"):
         setattr(bot, name, "mine")
+        assert getattr(bot, name) == "mine"
     assert lab.plain("user").initiate_chat(bot, message="hi", max_turns=1).summary == "bot(hi)"
 
 
