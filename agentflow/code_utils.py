@@ -10,7 +10,7 @@ from typing import Any
 
 from ._services import bridge
 from ._services.executors.fences import UNKNOWN, fenced_blocks, infer_lang
-from ._services.executors.runner import DEFAULT_TIMEOUT, PYTHON_VARIANTS, TIMEOUT_MSG, decide_use_docker
+from ._services.executors.settings import DEFAULT_TIMEOUT, PYTHON_VARIANTS, TIMEOUT_MSG, decide_use_docker
 from ._values.errors import ConfigAssertion
 from ._values.left_out import explain_missing
 from ._values.messages import text_of

@@ -76,4 +76,4 @@ def test_building_agents_loads_nothing_heavy(lab):
     config = {"model": "m", "base_url": lab.url, "api_key": "k"}
     program = f"import sys, agentflow; agentflow.AssistantAgent('a', llm_config={config}); print(*sys.modules)"
     loaded = set(run(sys.executable, "-c", program).split())
-    assert loaded & {"httpx", "aiosqlite", "genai_prices", "pyqwest", "fastapi", "psycopg", "json5"} == set()
+    assert loaded & {"httpx", "aiosqlite", "genai_prices", "httptools", "fastapi", "psycopg", "json5"} == set()

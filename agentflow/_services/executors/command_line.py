@@ -13,7 +13,7 @@ from .base import CodeBlock, CodeExecutor, CodeExtractor, CommandLineCodeResult,
 from .fences import named_file, silence_pip
 from .folders import BadFileName, digest, inside, save, sole_use, work_folder
 from .processes import Finished
-from .runner import TIMEOUT_MSG
+from .settings import TIMEOUT_MSG
 
 TIMEOUT_EXIT_CODE = 124
 _PROGRAMS = {"shell": "sh", "javascript": "node", "ps1": "pwsh", "powershell": "pwsh"}

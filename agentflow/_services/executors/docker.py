@@ -18,8 +18,8 @@ from .. import bridge
 from .command_line import CommandLineExecutor, script_command
 from .folders import sole_use
 from .processes import Finished, run_process
-from .runner import TIMEOUT_MSG
 from .sandbox import WORKSPACE, IsolationUnavailable
+from .settings import TIMEOUT_MSG
 
 DEFAULT_IMAGE = "python:3-slim"
 _COMMAND_SECONDS = 60

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import anyio
 
-from .runner import current_workspace
+from .settings import current_workspace
 
 _lock = threading.Lock()
 _users: Counter[Path] = Counter()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from ..._values.errors import ConfigError
 from ..._values.messages import Message, text_of
 from .. import bridge
 from .fences import UNKNOWN, fenced_blocks, infer_lang
+from .settings import PYTHON_VARIANTS, current_workspace, decide_use_docker
 
 if TYPE_CHECKING:
     from .base import CodeExecutor
@@ -20,26 +20,8 @@ if TYPE_CHECKING:
 Block = tuple[str, str]
 RunCode = Callable[..., Awaitable[tuple[int, str, Any]]]
 
-DEFAULT_TIMEOUT = 600
-TIMEOUT_MSG = "Timeout"
-PYTHON_VARIANTS = ["python", "Python", "py"]
 _SHELLS = ("bash", "shell", "sh", *(("ps1", "pwsh", "powershell") if os.name == "nt" else ()))
 _EXECUTORS_OWN = ("use_docker", "work_dir", "timeout")
-
-current_workspace: ContextVar[str | None] = ContextVar("agentflow_workspace", default=None)
-"""Whose default work folder code gets. A context variable, because it has to pass through users' overrides."""
-
-
-def decide_use_docker(use_docker: Any) -> Any:
-    """`use_docker` as given, or else as `AUTOGEN_USE_DOCKER` has it."""
-    if use_docker is not None:
-        return use_docker
-    choices = {"1": True, "true": True, "yes": True, "t": True, "none": None}
-    choices |= dict.fromkeys(("0", "false", "no", "f"), False)
-    setting = os.environ.get("AUTOGEN_USE_DOCKER", "true")
-    if setting.lower() not in choices:
-        raise ConfigError(f"AUTOGEN_USE_DOCKER must be true or false, not {setting!r}.")
-    return choices[setting.lower()]
 
 
 class CodeRunner:

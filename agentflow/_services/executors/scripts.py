@@ -17,8 +17,8 @@ from .docker import DEFAULT_IMAGE, docker_problem, first_available, run_in_new_c
 from .folders import BadFileName, inside, save, sole_use, work_folder
 from .local import run_on_host
 from .processes import Finished
-from .runner import DEFAULT_TIMEOUT, PYTHON_VARIANTS, TIMEOUT_MSG, decide_use_docker
 from .sandbox import WORKSPACE, IsolationUnavailable, run_in_sandbox, sandbox_problem
+from .settings import DEFAULT_TIMEOUT, PYTHON_VARIANTS, TIMEOUT_MSG, decide_use_docker
 
 _OTHER_LANGUAGES = ("bash", "shell", "sh", "javascript", "ps1", "pwsh", "powershell")
 
