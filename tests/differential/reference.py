@@ -20,6 +20,7 @@ from .interpreter import observe  # noqa: E402
 Agent, Manager = autogen.ConversableAgent, autogen.GroupChatManager
 applied = set()
 _ended = set()
+_met = set()
 
 
 def patch(name, owner=Agent):
@@ -44,6 +45,7 @@ def note_who_ends_a_chat(original, agent, messages=None, sender=None, config=Non
 def note_when_a_group_ends(original, manager, messages=None, sender=None, config=None):
     _ended.difference_update((member, manager) for member in config.agents)
     outcome = original(manager, messages, sender, config)
+    _met.add(manager)
     if manager._is_termination_msg(config.messages[-1]) or any((member, manager) in _ended for member in config.agents):
         _ended.add((manager, sender))
     return outcome
@@ -111,6 +113,7 @@ def the_stop_word_does_not_stop_speaker_selection(original, *args, **keys):
 
 @patch("_prepare_chat", Manager)
 def a_manager_forgets_earlier_chats(original, manager, recipient, clear_history, *args, **keys):
+    _met.discard(manager)
     for member in manager.groupchat.agents if clear_history else ():
         manager.clear_history(member)
     return original(manager, recipient, clear_history, *args, **keys)
@@ -127,7 +130,7 @@ def old_code_does_not_run_again(original, agent, messages=None, sender=None, con
 
 @patch("_summarize_chat")
 def a_groups_summary_is_of_its_messages(original, agent, method, arguments, recipient=None, cache=None):
-    manager = next((side for side in (recipient, agent) if isinstance(side, Manager) and side.groupchat.messages), None)
+    manager = next((side for side in (recipient, agent) if side in _met and side.groupchat.messages), None)
     if manager is None or method is None or callable(method):
         return original(agent, method, arguments, recipient, cache)
     applied.add("a group's summary")
@@ -150,6 +153,7 @@ Agent.a_initiate_chat = _sync_chat
 for seed in json.load(sys.stdin):
     applied.clear()
     _ended.clear()
+    _met.clear()
     generated = program(seed)
     seen = observe(autogen, generated, "async" if generated["steps"][0]["do"] == "graph" else "sync")
     print(json.dumps({"seen": seen, "applied": sorted(applied)}))
