@@ -14,7 +14,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 _SERVICE = ("fastapi==0.168.4", "uvicorn==0.58.0", "httptools==0.9.0", "pydantic==2.14.4")
 _OPENAI = ("openai[aiohttp]==3.76.1", "httpx2==2.18.2", "aiohttp==3.14.5", *_SERVICE)
 REQUIREMENTS = {
-    "agentflow": (str(CHECKOUT), "aiohappyeyeballs==2.7.1", "trustme", *_SERVICE),
+    "agentflow": (str(CHECKOUT), "trustme", *_SERVICE),
     "ag2": ("autogen[openai]==0.14.1", "openai==2.54.0", "httpx==0.29.0", "pydantic==2.14.4"),
     "langgraph": (
         "langgraph==1.3.6",

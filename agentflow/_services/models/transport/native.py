@@ -88,7 +88,8 @@ class NativeTransport(httpx.AsyncBaseTransport):
     async def _handed_over(self) -> Connection | None:
         """A connection that another call has finished with, or None when it is this call's turn to open one."""
         loop = asyncio.get_running_loop()
-        self._waiting.append(turn := loop.create_future())
+        turn: asyncio.Future[Connection | None] = loop.create_future()
+        self._waiting.append(turn)
         if not self._is_opening:
             self._is_opening = True
             loop.call_soon(self._let_some_open)
