@@ -12,10 +12,10 @@ import pytest
 import trustme
 from temporalio.service import TLSConfig
 
-from agentflow import ConfigError, RunChanged, Runtime, StoreError
+from agentflow import Budget, BudgetExceeded, ConfigError, RunChanged, Runtime, StoreError
 from agentflow.temporal import Temporal
 from agentflow.temporal._worker import working
-from tests.runtime.test_behaviour import approval, reaches, single
+from tests.runtime.test_behaviour import approval, chain, reaches, single
 from tests.support.lab import entry, eventually
 
 pytestmark = pytest.mark.anyio
@@ -177,3 +177,14 @@ async def test_a_waiting_run_goes_on_in_new_code_unless_its_record_differs(lab, 
             await run.resume(on_change="keep")
         assert (await run.result())["print"].summary == f"printer({flows['report'][2]['message']}\nContext: \nyes)"
     assert lab.calls == 2
+
+
+async def test_a_runs_own_budget_outlasts_a_worker_with_other_defaults(lab, make_service, make_runtime):
+    flows = chain(lab, 3)
+    async with make_service(flows) as service, make_runtime(flows, max_concurrency=7):
+        run = await service.start("chain", budget=Budget(calls=1))
+        for _ in range(2):
+            with pytest.raises(BudgetExceeded):
+                await run.result()
+            assert lab.calls == 1
+            await run.resume()
