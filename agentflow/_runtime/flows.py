@@ -75,6 +75,8 @@ class Flows:
     async def load(self, spec: RunSpec) -> Job:
         """The job of a stored run, which has no host yet. Plan it with `spec.mode`."""
         own = dict(spec.options.get(OVERRIDES, {}))
+        if self._defaults.budget is None and spec.options.get("budget"):
+            own.setdefault("budget", spec.options["budget"])  # a process with no cap of its own lifts none
         if "budget" in own:
             own["budget"] = Budget(**own["budget"])
         options = replace(

@@ -363,6 +363,17 @@ async def test_a_stored_run_gets_the_defaults_of_the_runtime_that_has_it_now(lab
     assert lab.calls == 4
 
 
+async def test_a_runtime_with_no_budget_keeps_a_runs_cap(lab, make_runtime):
+    flows = chain(lab, 3)
+    async with make_runtime(flows, budget=Budget(calls=1)) as runtime:
+        await reaches(await runtime.start("chain", run_id="r"), "over_budget")
+    async with make_runtime(flows) as runtime:
+        run = await runtime.get("r")
+        await run.resume()
+        with pytest.raises(agentflow.BudgetExceeded, match="calls=1"):
+            await run.result()
+
+
 async def test_what_resume_overrode_outlasts_later_attempts(lab, make_runtime):
     async with make_runtime(chain(lab, 4), budget=Budget(calls=1)) as runtime:
         run = await runtime.start("chain")

@@ -49,7 +49,7 @@ async def test_claimable_runs_are_the_crashed_queued_and_answered_of_these_flows
     await control.answer(store, "answered", None, "q", "yes")
     async with running(store, "live", flow="f"):
         assert await claimable(store) == ["crashed", "queued", "answered"]
-    assert (await claimable(store, limit=1), await claimable(store, engine="temporal")) == (["crashed"], ["remote"])
+    assert await claimable(store, limit=1) == ["crashed"]
     assert await control.claimable(store, []) == []
 
 

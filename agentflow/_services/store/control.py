@@ -118,21 +118,20 @@ async def outcomes(store: Store, run_id: str, scope: str | None) -> dict[ChatId,
     return {loads(chat): (status, reason) for chat, status, reason in rows}
 
 
-async def claimable(store: Store, flows: Collection[str], *, engine: str = LOCAL, limit: int = 100) -> list[RunSpec]:
+async def claimable(store: Store, flows: Collection[str], *, limit: int = 100) -> list[RunSpec]:
     """Runs of these flows, oldest first, that are crashed, queued, or waiting with an answered or expired question.
 
-    Claim one with `claim_run(..., unattended=True)`. Another engine's running runs are never among them.
+    Claim one with `claim_run(..., unattended=True)`. Another engine's runs are never among them.
     """
     names = list(flows)
-    active = "'queued', 'running'" if engine == LOCAL else "'queued'"
 
     def claimable(tx: Transaction) -> list[RunSpec]:
         owned, living = runs.owned_sql(tx)
         select = f"SELECT {runs.COLUMNS} FROM runs r WHERE r.engine = ? AND r.flow IN ({marks(names)}) AND NOT {owned}"
-        values = [engine, *names, *living]
+        values = [LOCAL, *names, *living]
         rows = tx.rows(
-            f"{select} AND r.state IN ({active}) UNION ALL {select} AND r.state = 'waiting' AND r.wake_at <= ? "
-            "ORDER BY 1 LIMIT ?",
+            f"{select} AND r.state IN ('queued', 'running') "
+            f"UNION ALL {select} AND r.state = 'waiting' AND r.wake_at <= ? ORDER BY 1 LIMIT ?",
             *values,
             *values,
             tx.now,
