@@ -81,7 +81,9 @@ class Server:
             self._given["caller", id(caller), name] = chosen[name].name
             self._taking_back.callback(_withdraw, caller, name)
         functions = {name: _function(connection, tool.name) for name, tool in chosen.items()}
-        executor.register_function(functions, silent_override=True, idempotent=idempotent, needs_approval=needs_approval)
+        executor.register_function(
+            functions, silent_override=True, idempotent=idempotent, needs_approval=needs_approval
+        )
         for name in new_to_executor:
             self._given["executor", id(executor), name] = chosen[name].name
             self._taking_back.callback(_unregister, executor, name)
