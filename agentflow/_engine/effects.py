@@ -56,8 +56,8 @@ async def perform(
     run, journal = place.chat.run, place.chat.journal
     try:
         run.raise_if_halted()
-        if run.is_winding_down:
-            await anyio.sleep_forever()  # until it is cancelled
+        if run.is_winding_down and place.can_unwind:  # a tool at work may need calls of its own to finish
+            await run.wait_to_be_cancelled()
         slot = journal.locate(place.lane, kind, request)
         recorded = slot.recorded
         if recorded is not None and recorded.state == "done":
@@ -106,7 +106,9 @@ class _Writer:
         if kind == "human":
             self.step.keep_place = lambda: self.post("retry", failures)
         self._place, self._slot, self._kind, self._name, self._arguments = place, slot, kind, name, arguments
-        self._traces = Traces(place.chat) if slot.fields is not None and kind in _USERS_CODE else None
+        # Beside a task of the user's the chat itself may go on, and its messages are not that task's doing.
+        is_traced = slot.fields is not None and kind in _USERS_CODE and place.lane.in_order
+        self._traces = Traces(place.chat) if is_traced else None
         self._began = time.monotonic()
 
     def post(self, state: _State, value: Any = None, tally: Tally | None = None) -> None:

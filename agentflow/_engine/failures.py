@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -107,7 +108,18 @@ def _rebuilt(text: str, module: str, name: str) -> Exception:
         kind = getattr(kind, "__dict__", {}).get(part)
     if not (isinstance(kind, type) and issubclass(kind, Exception)) or issubclass(kind, BaseExceptionGroup):
         return AgentflowError(f"{name}: {text}")
-    error = next(base for base in kind.__mro__ if base.__module__ == "builtins").__new__(kind)  # type: ignore[call-overload]
-    assert isinstance(error, Exception)
+    with suppress(Exception):
+        if str(error := _blank(kind, text)) == text:
+            return error
+    # Its text comes from parts that were not recorded, so a subclass of the same name says it.
+    body = {"__module__": module, "__str__": lambda _: text, "__getattr__": object.__getattribute__}
+    for base in kind.__mro__:
+        with suppress(TypeError):  # some classes allow no subclass
+            return _blank(type(kind.__name__, (base,), body), text)
+    return AgentflowError(f"{name}: {text}")
+
+
+def _blank(kind: Any, text: str) -> Exception:
+    error: Exception = next(base for base in kind.__mro__ if base.__module__ == "builtins").__new__(kind)
     error.args = (text,)
     return error

@@ -147,7 +147,16 @@ class Journal:
                 slot.recorded = replace(slot.recorded, state="retry")
             elif slot.recorded.state == "done":
                 self._replayed.add(slot.key)
+            elif slot.recorded.state == "retry":
+                self._forget_order_after(lane)
         return slot
+
+    def _forget_order_after(self, lane: Lane) -> None:
+        """What followed a failure was its handler's work, which the chat need not repeat once the call succeeds."""
+        own = f"{lane.path}/"
+        for path, position in list(self._by_position):
+            if own.startswith(f"{path}/") or path.startswith(own):
+                del self._by_position[path, position]
 
     def recorded(self, key: str) -> Effect | None:
         return self._unused.get(key)

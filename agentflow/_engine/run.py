@@ -72,6 +72,7 @@ class Run:
         self._halted_by: BaseException | None = None
         self._intents: list[None] = []
         self._winding_down_on: asyncio.AbstractEventLoop | None = None
+        self._wound_down = asyncio.Event()
         self._seq = 0
         self._numbering = threading.Lock()
         self._uncommitted: deque[BaseEvent] = deque()
@@ -139,9 +140,17 @@ class Run:
     async def wind_down(self) -> None:
         """Before a failure cancels the other chats, give their tools a moment, so that they are not left in doubt."""
         self._winding_down_on = asyncio.get_running_loop()
-        with anyio.move_on_after(GRACE_SECONDS):
-            while self._intents:
-                await anyio.sleep(0.01)
+        try:
+            with anyio.move_on_after(GRACE_SECONDS):
+                while self._intents:
+                    await anyio.sleep(0.01)
+        finally:
+            self._wound_down.set()
+
+    async def wait_to_be_cancelled(self) -> None:
+        """Returns only to work that the cancellation does not reach, such as a shielded clean-up."""
+        await self._wound_down.wait()
+        await anyio.sleep(0.05)
 
     def raise_if_halted(self) -> None:
         if self._halted_by is not None:

@@ -47,21 +47,25 @@ class Traces:
 
     def __init__(self, chat: Chat) -> None:
         self._memory = chat.memory
-        self._before = {pair: list(link.messages) for pair, link in self._memory.own.items()}
+        self._before = {pair: list(map(dict, link.messages)) for pair, link in self._memory.own.items()}
 
     def left(self) -> list[Any]:
         edits = []
         for (home, peer), link in list(self._memory.own.items()):
             before = self._before.get((home, peer), [])
             if link.messages != before:
-                kept = len(before) if link.messages[: len(before)] == before else 0
-                edits.append([home.name, peer.name, kept, copied(link.messages[kept:])])
+                only_adds = link.messages[: len(before)] == before
+                kept = len(before) if only_adds else 0
+                edits.append([home.name, peer.name, kept, copied(link.messages[kept:]), only_adds])
         return edits
 
 
 def restore(chat: Chat, inner: dict[str, Any]) -> None:
-    for holder, peer, kept, messages in inner.get("transcripts", ()):
-        chat.memory.named(holder, peer).messages[kept:] = copied(messages)
+    for holder, peer, kept, messages, only_adds in inner.get("transcripts", ()):
+        transcript = chat.memory.named(holder, peer).messages
+        # A tool that ran beside this one and ended later has restored these, and its own after them.
+        if not (only_adds and transcript[kept : kept + len(messages)] == messages):
+            transcript[kept:] = copied(messages)
     for name, content in inner.get("system", {}).items():
         sides = (chat.entry.sender, chat.entry.recipient) if chat.entry else ()
         if agent := next((agent for agent in chain(sides, chat.run.cast()) if agent.name == name), None):

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 
+import anyio
 import pytest
 
 import agentflow
@@ -66,10 +67,10 @@ async def test_an_error_that_was_logged_and_raised_is_tried_again(lab):
             await agentflow.step("log", lambda: None)
             raise RuntimeError("no answer") from error
 
-    queue = [entry(lab.plain("user"), answering(lab.plain("front"), logging))]
+    queue = [entry(lab.plain("user"), answering(lab.plain("front"), logging), max_turns=2)]
     with pytest.raises(RuntimeError):
         await stored(queue)
-    assert (await stored(queue, on_change="keep"))[0].summary == "bot(hi)"
+    assert contents((await stored(queue))[0]) == ["hi", "bot(hi)", "", "bot((no text))"]
 
 
 async def test_a_steps_own_exception_class_is_replayed(lab):
@@ -77,9 +78,9 @@ async def test_a_steps_own_exception_class_is_replayed(lab):
 
     async def lookup(messages):
         try:
-            return await agentflow.step("lookup", lambda: {}[next(tries)])
-        except KeyError:
-            return "unknown"
+            return await agentflow.step("lookup", lambda: {}[f"key {next(tries)}"])
+        except KeyError as error:
+            return await lab.bot("bot").a_generate_reply([{"role": "user", "content": f"unknown: {error}"}])
 
     queue = [entry(lab.plain("user"), answering(lab.plain("front"), lookup))]
     assert (await stored(queue), next(tries)) == (await stored(queue), 1)
@@ -145,7 +146,7 @@ async def test_another_chats_failure_lets_a_tool_finish(lab):
     async def ship():
         started.set()
         await asyncio.sleep(0.2)
-        return "shipped"
+        return await lab.bot("clerk").a_generate_reply([{"role": "user", "content": "label"}])
 
     async def fail(*_):
         await started.wait()
@@ -154,7 +155,7 @@ async def test_another_chats_failure_lets_a_tool_finish(lab):
     user = lab.plain("user", function_map={"ship": ship})
     with pytest.raises(ValueError, match="no"):
         await stored([entry(user, bot, chat_id=1, max_turns=2), entry(user, bot, fail, chat_id=2)])
-    assert ((await Store("runs.db").load("r")).in_doubt, lab.calls) == ([], 1)
+    assert ((await Store("runs.db").load("r")).in_doubt, len(lab.requests["bot"])) == ([], 1)
 
 
 async def test_an_older_run_adds_to_its_session_and_erases_nothing(lab):
@@ -197,3 +198,53 @@ async def test_on_event_is_as_private_as_its_run(lab):
 
     await a_initiate_chats([entry(user, bot, "secret")], scope="acme", on_event=on_event)
     assert dict(logger.chat_messages) == {}
+
+
+async def test_a_shielded_clean_up_can_take_a_step_after_another_chat_failed(lab):
+    started, unlocked = asyncio.Event(), []
+
+    async def hold(messages):
+        try:
+            started.set()
+            await asyncio.sleep(60)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await agentflow.step("unlock", lambda: unlocked.append(True))
+
+    async def fail(messages):
+        await started.wait()
+        raise ValueError("no")
+
+    queue = [entry(lab.plain("user"), answering(lab.plain("bot"), f), chat_id=f.__name__) for f in (hold, fail)]
+    with pytest.raises(ValueError, match="no"):
+        await stored(queue)
+    assert unlocked
+
+
+async def test_parallel_tools_that_write_to_one_transcript_are_both_restored(lab):
+    user, diary, fast_is_done = lab.plain("user"), lab.bot("diary"), asyncio.Event()
+
+    async def note(text):
+        if text == "slow":
+            await fast_is_done.wait()
+        await user.a_send(text, diary, request_reply=False)
+        fast_is_done.set()
+
+    user.register_function({"note": note})
+    calls = tool_calls(("note", {"text": "slow"}), ("note", {"text": "fast"}))
+    queue = [entry(user, lab.bot("bot", calls), max_turns=2), entry(user, diary, clear_history=False)]
+    first = await stored(queue, scope="acme")
+    assert contents(first[1])[:2] == ["fast", "slow"]
+    assert await stored(queue, scope="acme") == first
+
+
+async def test_a_run_that_was_saved_in_part_repeats_no_turn_of_its_session(lab):
+    def say(run_id, texts, *replies):
+        user, bot = lab.plain("user"), lab.bot("bot", *replies)
+        queue = [entry(user, bot, text, clear_history=False, summary_method=None) for text in texts]
+        return stored(queue, run_id=run_id, session="ana", on_error="continue")
+
+    await say("first", "ab", "ok", 400)
+    await say("second", "c")
+    await say("first", "ab")
+    assert [text[0] for text in contents((await say("third", "d"))[0])[::2]] == ["a", "c", "b", "d"]

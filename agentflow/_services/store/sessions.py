@@ -36,7 +36,10 @@ def _merged(began_with: list[Message], latest: list[Message], own: list[Message]
         return own
     if shared_start(latest, own) == min(len(latest), len(own)):  # an earlier attempt saved it, or its start
         return max(latest, own, key=len)
-    return latest + own[len(began_with) :]
+    theirs, added = latest[len(began_with) :], own[len(began_with) :]
+    # A whole exchange that is there already was saved by an earlier attempt, before other runs added theirs.
+    saved = max((shared_start(theirs[start:], added) for start in range(len(theirs))), default=0)
+    return latest + added[saved if saved > 1 else 0 :]
 
 
 def shared_start(first: list[Message], second: list[Message]) -> int:
