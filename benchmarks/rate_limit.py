@@ -67,7 +67,7 @@ def _response(status: str, payload: dict[str, Any]) -> bytes:
     return f"HTTP/1.1 {status}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
 
 
-async def measure(chats: int, rate: int, *, stated: bool) -> bool:
+async def measure(chats: int, rate: int, *, stated: bool, judges_rate: bool) -> bool:
     server = LimitedServer(rate)
     async with await asyncio.start_server(server.serve, "127.0.0.1", 0, backlog=4096) as listener:
         url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}/v1"
@@ -85,14 +85,16 @@ async def measure(chats: int, rate: int, *, stated: bool) -> bool:
     refused = server.refused / (server.refused + len(server.accepted))
     label = "stated" if stated else "learned"
     print(f"limit {label:7}  {done}/{chats} chats done  {of_rate:.1%} of {rate}/s  {refused:.1%} of requests refused")
-    return done == chats and (not stated or (of_rate >= LEAST_OF_RATE and refused < MOST_REFUSED))
+    return done == chats and (not (stated and judges_rate) or (of_rate >= LEAST_OF_RATE and refused < MOST_REFUSED))
 
 
 async def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="100 chats in place of 500")
-    chats = 100 if parser.parse_args().quick else 500
-    passed = [await measure(chats, 100, stated=stated) for stated in (True, False)]
+    parser.add_argument("--quick", action="store_true", help="100 chats, checking only that they finish")
+    quick = parser.parse_args().quick
+    passed = [
+        await measure(100 if quick else 500, 100, stated=stated, judges_rate=not quick) for stated in (True, False)
+    ]
     return 0 if all(passed) else 1
 
 

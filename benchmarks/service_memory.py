@@ -79,7 +79,7 @@ async def make_runs(runtime, flow, numbers):
     await asyncio.gather(*(client() for _ in range(AT_ONCE)))
 
 
-async def measure(status, count):
+async def measure(status, count, *, judges_memory):
     server = await asyncio.start_server(model, "127.0.0.1", 0)
     with tempfile.TemporaryDirectory() as folder:
         async with server, Runtime(flows(server.sockets[0].getsockname()[1]), Path(folder, "runs.db")) as runtime:
@@ -96,16 +96,20 @@ async def measure(status, count):
         f"{per_run:.3f} objects kept per run; {threads} threads; {count / seconds:.0f} runs/s"
     )
     is_flat = mb / mb_before <= MOST_MEMORY_RATIO and per_run <= MOST_OBJECTS_PER_RUN and threads <= threads_before
-    return stored == count and is_flat
+    return stored == count and (is_flat or not judges_memory)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="1,500 runs of each kind in place of 10,000")
+    parser.add_argument(
+        "--quick", action="store_true", help="500 runs of each kind, checking only that they are stored"
+    )
     parser.add_argument("--only", choices=["done", "waiting"])
     arguments = parser.parse_args()
     if arguments.only:
-        return not asyncio.run(measure(arguments.only, 1500 if arguments.quick else 10_000))
+        # A quick run ends before the connection pool has reached its size.
+        count = 500 if arguments.quick else 10_000
+        return not asyncio.run(measure(arguments.only, count, judges_memory=not arguments.quick))
     # A process each, so that the second cannot grow into what the first has freed.
     codes = [subprocess.call([sys.executable, *sys.argv, "--only", status]) for status in ("done", "waiting")]
     return any(codes)

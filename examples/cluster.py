@@ -46,7 +46,8 @@ def serve(port, workers):
         os.environ["AGENTFLOW_STORE"], _ = stack.enter_context(servers.postgres())
         os.environ["TEMPORAL_ADDRESS"], _ = stack.enter_context(servers.temporal())
         print(f"Temporal is at {os.environ['TEMPORAL_ADDRESS']}.")
-        print(f"To watch the runs: agentflow ui --store {os.environ['AGENTFLOW_STORE']}")
+        command = "uv run agentflow" if "UV" in os.environ else "agentflow"
+        print(f"To watch the runs: {command} ui --store {os.environ['AGENTFLOW_STORE']}")
         for _ in range(workers):
             worker = stack.enter_context(servers.worker("due_diligence:runtime", HERE))
             print(f"A worker is at work. To see its chats taken over: kill -9 {worker.pid}", flush=True)

@@ -43,6 +43,7 @@ def engine_of(runtime: Runtime) -> Temporal:
 async def working(runtime: Runtime, max_chats: int | None = None) -> AsyncIterator[asyncio.Task[None]]:
     """Work for an open runtime, and drain on leaving. The task ends early only if the worker has failed."""
     engine, setup = engine_of(runtime), runtime._setup
+    await shared.adopt(setup.store, engine._mark, setup.flows.names)
     plans = Plans(setup)
     chats, steps = Chats(setup, plans, engine._heartbeat_timeout), Steps(setup.store, plans, engine._mark)
     worker = Worker(
@@ -105,6 +106,7 @@ class _Scanner:
 
     async def _revive_idle(self) -> None:
         self._chats.plans.trim()
+        await shared.adopt(self._store, self._engine._mark, self._chats.setup.flows.names)
         for key in await shared.idle(self._store, self._engine._mark, IDLE_SECONDS):
             await self._engine._nudge(*key, wake=False)
 

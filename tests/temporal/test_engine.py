@@ -188,3 +188,18 @@ async def test_a_runs_own_budget_outlasts_a_worker_with_other_defaults(lab, make
                 await run.result()
             assert lab.calls == 1
             await run.resume()
+
+
+async def test_workers_take_on_the_runs_that_the_local_engine_left(lab, store, make_runtime):
+    flows = approval(lab) | single(lab, lab.hang, "done")
+    async with Runtime(flows, store=store, drain_timeout=0) as local:
+        await reaches(await local.start("report", run_id="waiting"), "waiting")
+        await local.start("one", run_id="cut off")
+        await eventually(lambda: lab.calls == 2)
+    async with make_runtime(flows) as runtime:
+        waiting, cut_off = await runtime.get("waiting"), await runtime.get("cut off")
+        [question] = await waiting.questions()
+        await waiting.answer(question.id, "yes")
+        assert (await waiting.result())["review"].summary == "yes"
+        assert [result.summary for result in (await cut_off.result()).values()] == ["done"]
+    assert len(lab.requests["writer"]) == 1
