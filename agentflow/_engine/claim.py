@@ -31,13 +31,15 @@ async def claim(
     from .._services.store import open_store
 
     store = await stack.enter_async_context(open_store(where))
-    log = await _claimed(store, spec_of(run, plan, source), unattended=run.host is not None)
+    spec = spec_of(run, plan, source)
+    log = await _claimed(store, spec, unattended=run.host is not None)
     run.attach(log)
     try:
         if log.earlier is not None:
             if log.earlier.mode != plan.graph.mode:
                 plan = replan(log.earlier.mode)
-            await _take_up(run, log, log.earlier, spec_of(run, plan, source))
+                spec = spec_of(run, plan, source)
+            await _take_up(run, log, log.earlier, spec)
         if run.options.session is not None:
             run.beginning = Private(await log.session())
         if not run.is_closed:
@@ -86,7 +88,6 @@ async def _take_up(run: Run, log: RunLog, earlier: RunSpec, spec: RunSpec) -> No
     if earlier.session != spec.session:
         raise RunChanged(f"Run {run.id!r} belongs to another session. Use another run id.", field="session")
     planned = {chat.chat_id: chat for chat in spec.chats}
-    missing = [chat.chat_id for chat in earlier.chats if chat.chat_id not in planned]
     on_change = run.options.on_change
     for chat in earlier.chats if on_change == "raise" else ():
         now = planned.get(chat.chat_id)
@@ -98,7 +99,7 @@ async def _take_up(run: Run, log: RunLog, earlier: RunSpec, spec: RunSpec) -> No
                 chat_id=chat.chat_id,
                 field=field,
             )
-    adds_chats = len(planned) > len(earlier.chats) - len(missing)
+    adds_chats = bool(planned.keys() - {chat.chat_id for chat in earlier.chats})
     run.is_closed = log.earlier_status == "done" and on_change != "rerun" and not adds_chats
     if not run.is_closed:
         inputs = spec.inputs if on_change == "rerun" else earlier.inputs

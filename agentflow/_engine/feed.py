@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from .._services.bridge import PATIENCE, block, call, is_async
-from .._values.events import BaseEvent
+from .._values.events import BaseEvent, own_copy
 
 BACKLOG = 2000
 """With this many events unread, the chats wait for the callback."""
@@ -75,7 +75,7 @@ class Feed:
         for _ in range(len(self._unread)):
             event = self._unread.popleft()
             try:
-                await self._callback(_own_copy(event))
+                await self._callback(own_copy(event))
             except Exception:
                 _report(event)
 
@@ -85,15 +85,10 @@ class Feed:
         while self._unread and time.monotonic() < deadline:
             event = self._unread.popleft()
             try:
-                if inspect.isawaitable(pending := self._callback(_own_copy(event))):
+                if inspect.isawaitable(pending := self._callback(own_copy(event))):
                     block(lambda: pending)
             except Exception:
                 _report(event)
-
-
-def _own_copy(event: BaseEvent) -> BaseEvent:
-    """The store and other observers hold the same event."""
-    return event.model_copy(deep=True) if event.type == "message" else event
 
 
 def _report(event: BaseEvent) -> None:

@@ -12,7 +12,7 @@ from .._values.errors import AgentflowError
 from .._values.events import ChatEnded, ChatStarted
 from .._values.records import ChatRecord, Forget, Record, RecordedChat
 from .._values.results import ChatId, ChatResult
-from .._values.usage import cost_of, total_tokens
+from .._values.usage import total_tokens
 from .entry import Entry
 from .journal import Journal, digest
 from .memory import by_names
@@ -48,7 +48,7 @@ def record_start(chat: Chat, entry: Entry) -> None:
 def record_cancellation(chat: Chat) -> None:
     run = chat.run
     if not chat.journal.is_final and not (run.host and run.host.leaving):
-        paid = cost_of(usage for _, usage in chat.tally.calls)["usage_excluding_cached_inference"]
+        paid = chat.tally.cost["usage_excluding_cached_inference"]
         run.post(ChatEnded(chat_id=chat.id, status="cancelled", tokens=total_tokens(paid), usd=paid["total_cost"]))
 
 

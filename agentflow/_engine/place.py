@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._values.messages import Message
 from .._values.results import ChatId
-from .._values.usage import Usage
+from .._values.usage import Cost, Usage, cost_of
 from .journal import Journal, Lane
 from .memory import NOBODY, OUTSIDE, Home, Link, Memory, Outside
 
@@ -30,6 +30,10 @@ class Tally:
     """The new ones, by agent."""
     halted: bool = False
     """A control error was raised in it, even if the user's code then caught that."""
+
+    @property
+    def cost(self) -> Cost:
+        return cost_of(usage for _, usage in self.calls)
 
     def add(self, inner: Tally) -> None:
         tally: Tally | None = self

@@ -18,7 +18,6 @@ from .._services.bridge import sparing_the_caller
 from .._values.errors import CONTROL_ERRORS, ChatTimeout
 from .._values.messages import copied
 from .._values.results import ChatResult
-from .._values.usage import cost_of
 from .conversation import converse
 from .entry import Entry
 from .journal import Journal, KeepRecorded, Lane
@@ -114,7 +113,7 @@ class QueuePass:
             chat.ended = True
             self.finished.add(index, chat.memory.changes())
         result.chat_id, result.run_id = entry.chat_id, self._run.public_id
-        result.cost = cost_of(usage for _, usage in chat.tally.calls)
+        result.cost = chat.tally.cost
         result.human_input, result.truncated = list(chat.tally.answers), chat.tally.truncated
         return result
 

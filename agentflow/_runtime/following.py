@@ -11,7 +11,7 @@ from anyio.lowlevel import checkpoint
 
 from .._services.store import control
 from .._values.errors import RunBusy, StoreError
-from .._values.events import Event, MessageSent
+from .._values.events import Event, own_copy
 from .engine import Setup
 from .live import Listener
 
@@ -50,7 +50,7 @@ class Follower:
         async with aclosing(self.batches(after)) as batches:
             async for batch in batches:
                 for event in batch:
-                    yield _own_copy(event)
+                    yield own_copy(event)
 
     async def batches(self, after: int) -> AsyncGenerator[list[Event], None]:
         """It never yields inside a cancel scope, so it can be dropped at any point."""
@@ -99,8 +99,3 @@ class Follower:
                 return await read()
             await anyio.sleep(0.5)
         return await read()
-
-
-def _own_copy(event: Event) -> Event:
-    """Other readers hold the same event, and a message is the one part that readers tend to edit."""
-    return event.model_copy(deep=True) if type(event) is MessageSent else event

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -174,3 +174,11 @@ Event = Annotated[
     | QuestionAnswered,
     Field(discriminator="type"),
 ]
+
+
+E = TypeVar("E", bound=BaseEvent)
+
+
+def own_copy(event: E) -> E:
+    """The store and other readers hold the same event, and a message is the one part that readers tend to edit."""
+    return event.model_copy(deep=True) if event.type == "message" else event

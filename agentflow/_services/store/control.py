@@ -39,7 +39,6 @@ class State(NamedTuple):
     flow: str | None
     engine: str
     is_queued: bool
-    is_cancelling: bool
 
 
 async def create(store: Store, spec: RunSpec, *, engine: str = LOCAL, most_queued: int | None = None) -> RunSpec | None:
@@ -60,7 +59,7 @@ async def state(store: Store, run_id: str, scope: str | None) -> State:
     def state(tx: Transaction) -> State:
         run = runs.get(tx, run_id, scope)
         status, last_seq = runs.status_of(tx, run), runs.last_seq(tx, run.number)
-        return State(status, last_seq, run.error, run.flow, run.engine, run.state == "queued", bool(run.cancelling))
+        return State(status, last_seq, run.error, run.flow, run.engine, run.state == "queued")
 
     return await store._read(state)
 
