@@ -2,6 +2,7 @@ import pytest
 
 from tests.durability.crashes import Trial, clean_trial
 from tests.durability.soak import soak
+from tests.support.postgres import postgres, postgres_url  # noqa: F401
 
 SHARES = 4
 
@@ -21,3 +22,8 @@ def test_a_kill_at_every_journal_boundary_gives_the_clean_results(lab, tmp_path,
 @pytest.mark.timeout(600)
 def test_a_short_soak_of_random_kills(lab, tmp_path):
     assert soak(lab, tmp_path, kills=10, seed=1)["kills"] == 10
+
+
+@pytest.mark.timeout(600)
+def test_a_short_soak_on_postgresql(lab, tmp_path, postgres_url):  # noqa: F811
+    assert soak(lab, tmp_path, kills=10, seed=1, store=postgres_url)["kills"] == 10
