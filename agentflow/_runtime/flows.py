@@ -75,8 +75,9 @@ class Flows:
     async def load(self, spec: RunSpec) -> Job:
         """The job of a stored run, which has no host yet. Plan it with `spec.mode`."""
         own = dict(spec.options.get(OVERRIDES, {}))
-        if self._defaults.budget is None and spec.options.get("budget"):
-            own.setdefault("budget", spec.options["budget"])  # a process with no cap of its own lifts none
+        for cap in ("budget", "max_concurrency"):
+            if getattr(self._defaults, cap) is None and spec.options.get(cap):
+                own.setdefault(cap, spec.options[cap])  # a process with no cap of its own lifts none
         if "budget" in own:
             own["budget"] = Budget(**own["budget"])
         options = replace(

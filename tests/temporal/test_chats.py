@@ -67,7 +67,7 @@ async def test_when_gets_typed_outputs_and_skips_spread(lab, make_runtime):
     assert [result.status for result in results.values()] == ["done", "done", "skipped", "skipped", "done"]
 
 
-async def test_max_concurrency_holds_across_workers_and_a_flow_is_built_once_on_each(lab, make_runtime):
+async def test_max_concurrency_holds_across_workers_and_a_flow_is_built_once_on_each(lab, make_service, make_runtime):
     builds = []
 
     def flow(_):
@@ -75,9 +75,11 @@ async def test_max_concurrency_holds_across_workers_and_a_flow_is_built_once_on_
         return [entry(user, bot, chat_id=n) for n in range(12)]
 
     user, bot = lab.plain("user"), lab.bot("bot", gate := Gate("ok"))
-    async with make_runtime({"f": flow}, max_concurrency=3) as runtime, make_runtime({"f": flow}):
-        run = await runtime.start("f")
-        await eventually(lambda: lab.calls == 3)
+    flows = {"f": flow}
+    # Neither worker has a limit of its own, so the test does not depend on which one begins the run.
+    async with make_service(flows, max_concurrency=3) as service, make_runtime(flows), make_runtime(flows):
+        run = await service.start("f")
+        await eventually(lambda: lab.calls >= 3)
         gate.set()
         at_work = most = 0
         for event in await stored_events(run):
