@@ -93,6 +93,9 @@ class _Watcher(CallWatcher):
         kind: Literal["possibly_billed", "failed"] = "possibly_billed" if possibly_billed else "failed"
         self._run.post(self._settled(kind, worst if possibly_billed else Usage(worst.model)))
 
+    def withdrawn(self) -> None:
+        self._run.post(self._settled("unsent", Usage(self._reserved.usage.model)))
+
     async def token(self, text: str) -> None:
         run, chat = self._run, self._chat
         if self.wants_tokens:
@@ -136,7 +139,7 @@ class _Watcher(CallWatcher):
         self._client._count(usage)
         self._place.tally.add(Tally(calls=[(self._agent, usage)]))
 
-    def _settled(self, kind: Literal["paid", "failed", "possibly_billed"], usage: Usage) -> Charge:
+    def _settled(self, kind: Literal["paid", "failed", "possibly_billed", "unsent"], usage: Usage) -> Charge:
         charge = Charge(self._reserved.id, self._chat.id, self._agent, kind, usage)
         self._run.account.settle(charge)
         return charge

@@ -56,7 +56,7 @@ class Account:
             return
         usage = charge.usage
         with self._lock:
-            if self._in_flight.pop(charge.id, None) is not None:
+            if self._in_flight.pop(charge.id, None) is not None and charge.kind != "unsent":
                 self._spent += Spend(usage.cost, usage.prompt_tokens + usage.completion_tokens, 1)
         if asyncio.get_running_loop() is self._loop:
             self._settled.set()

@@ -61,7 +61,7 @@ class Attempt:
 class CallWatcher:
     """Follows one call through its attempts. This base lets everything pass.
 
-    Each `starting` that returns is followed by exactly one `succeeded` or `failed`, also on cancellation.
+    Each `starting` that returns is followed by exactly one `succeeded`, `failed` or `withdrawn`, also on cancellation.
     """
 
     wants_tokens = False
@@ -78,6 +78,9 @@ class CallWatcher:
 
     def failed(self, *, possibly_billed: bool) -> None:
         """No usage came back. It is possibly billed unless the provider refused it or never got it."""
+
+    def withdrawn(self) -> None:
+        """The request was not sent after all, and counts for nothing."""
 
     async def token(self, text: str) -> None:
         """The next piece of the reply's text."""

@@ -72,12 +72,12 @@ class Forget:
 
 @dataclass(slots=True)
 class Charge:
-    """A ledger row. One with the id of a `reserved` row settles it."""
+    """A ledger row. One with the id of a `reserved` row settles it; if it is `unsent`, no row is left."""
 
     id: str
     chat_id: ChatId
     agent: str
-    kind: Literal["reserved", "paid", "failed", "possibly_billed", "cached", "replayed"]
+    kind: Literal["reserved", "paid", "failed", "possibly_billed", "unsent", "cached", "replayed"]
     usage: Usage
 
 

@@ -26,6 +26,9 @@ class Watcher(CallWatcher):
     def failed(self, *, possibly_billed):
         self.log.append("possibly billed" if possibly_billed else "not billed")
 
+    def withdrawn(self):
+        self.log.append("withdrawn")
+
     async def token(self, text):
         self.tokens.append(text)
 

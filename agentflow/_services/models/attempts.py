@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -17,7 +18,7 @@ from .apis import APIS, Answer
 from .drafts import Draft, warn_once
 from .exchange import Exchange
 from .failures import Failure
-from .limits import LONGEST_WAIT, Allowance, allowance_of, pace_of
+from .limits import LONGEST_WAIT, Allowance, Overtaken, allowance_of, pace_of
 from .prices import Price, price_of, warn_unpriced
 from .targets import Target
 from .trimming import estimate
@@ -82,29 +83,37 @@ class Sending:
 
     async def _at_the_servers_pace(self) -> ModelReply:
         pace = pace_of(self._target)
-        ticket = await pace.enter(self._target, has_fallback=self._has_fallback)
-        try:
-            reply = await self._watched()
-        except BaseException as error:
-            if isinstance(error, Failure) and is_rate_limit(error):
-                pace.refused(ticket, error)
-            else:
+        while True:
+            ticket = await pace.enter(self._target, has_fallback=self._has_fallback)
+            try:
+                reply = await self._watched(partial(pace.confirm, ticket))
+            except Overtaken:
                 pace.leave(served=False)
-            raise
-        pace.leave(served=True)
-        return reply
+                continue
+            except BaseException as error:
+                if isinstance(error, Failure) and is_rate_limit(error):
+                    pace.refused(ticket, error)
+                else:
+                    pace.leave(served=False)
+                raise
+            pace.leave(served=True)
+            return reply
 
-    async def _watched(self) -> ModelReply:
+    async def _watched(self, last_check: Callable[[], None]) -> ModelReply:
         target, draft, watcher = self._target, self._draft, self._watcher
         provider = target.endpoint.provider.name
         url = target.endpoint.url(draft.quirks.api, target.model, draft.quirks, stream=draft.stream)
         limit = await watcher.starting(Attempt(provider, target.model, self._quote))
         try:
             content = self._with_limit(limit) if limit else self._content
-            answer = await Exchange(target, self._api, watcher.token if draft.stream else None).run(url, content)
+            exchange = Exchange(target, self._api, watcher.token if draft.stream else None)
+            answer = await exchange.run(url, content, last_check)
             if watcher.is_capped and answer.usage and not answer.usage.prompt_tokens:
                 answer.usage = None  # some servers fill it with zeros
             usage, is_priced = await self._priced(answer, limit)
+        except Overtaken:
+            watcher.withdrawn()
+            raise
         except BaseException as error:
             is_billed = error.possibly_billed if isinstance(error, Failure) else not isinstance(error, ConfigError)
             watcher.failed(possibly_billed=is_billed)

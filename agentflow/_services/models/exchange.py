@@ -45,12 +45,13 @@ class Exchange:
         self._reader: StreamReader | None = None
         self._token: str | None = None
 
-    async def run(self, url: str, content: bytes) -> Answer:
-        """Raises a `Failure`. Other errors, from `on_token` or the user's client, pass through."""
+    async def run(self, url: str, content: bytes, last_check: Callable[[], None]) -> Answer:
+        """Raises a `Failure`. Other errors, from `on_token`, `last_check` or the user's client, pass through."""
         target = self._target
         try:
             with self._scope:
                 request = _request(url, target.endpoint.headers, content, target.connect_timeout)
+                request.extensions["last_check"] = last_check
                 if provider := target.config.get("azure_ad_token_provider"):
                     self._token = await _azure_token(provider)
                     request.headers["authorization"] = f"Bearer {self._token}"

@@ -131,6 +131,10 @@ class Allowance(_Gate):
             self._exit()
 
 
+class Overtaken(Exception):
+    """A 429 came between a call's passing the gate and its reaching the wire, so it goes back to the gate unsent."""
+
+
 class Ticket(NamedTuple):
     round: int
     place: int
@@ -188,6 +192,11 @@ class Pace(_Gate):
         # A call that may leave for its fallback must not stand behind one that will wait longer.
         await self._queue(admit, max_retries if has_fallback else None)
         return tickets[0]
+
+    def confirm(self, ticket: Ticket) -> None:
+        """Just before the request is written. A whole burst passes `enter` before the first of it has connected."""
+        if ticket.round != self._round:
+            raise Overtaken
 
     def leave(self, *, served: bool) -> None:
         with self._lock:

@@ -96,7 +96,8 @@ class Books:
             return
         if entry.kind != "replayed":
             self.withdraw(claim, entry.id)
-        self._charge(run.number, run.scope, entry)
+        if entry.kind != "unsent":
+            self._charge(run.number, run.scope, entry)
 
     def withdraw(self, claim: str, charge_id: str) -> None:
         key = f"{claim} {charge_id}"

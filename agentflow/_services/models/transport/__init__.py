@@ -18,11 +18,13 @@ async def open_response(request: httpx.Request, *, client: Any = None) -> httpx.
     """The response, with its body unread. The caller closes it, and holds `loop_resources()` until then.
 
     Only the connect timeout in `request.extensions` is meant for this layer: deadlines are the caller's.
+    A function there, `last_check`, is called as late as can be before the request is written, and may raise.
     """
     try:
         if client is None:
             response = await (await default.transport_for(request)).handle_async_request(request)
         else:
+            request.extensions.pop("last_check", lambda: None)()
             response = await borrowed.send(client, request)
     except httpx.LocalProtocolError:
         # The original quotes the header, which is most often the key.

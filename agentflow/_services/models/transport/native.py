@@ -54,8 +54,12 @@ class NativeTransport(httpx.AsyncBaseTransport):
         if self._is_forwarded:
             target, headers = b"http://%b%b" % (self._url.netloc, target), [*headers, *self._proxy_headers()]
         data = _head(request.method.encode(), target, headers) + request.content
-        connection = self._reused() or await self._handed_over() or await self._connect()
+        last_check = request.extensions.get("last_check") or (lambda: None)
+        if (connection := self._reused() or await self._handed_over()) is None:
+            last_check()
+            connection = await self._connect()
         try:
+            last_check()
             await connection.request(data)
         except BaseException:
             connection.close()

@@ -35,6 +35,8 @@ class PortableTransport(httpx.AsyncBaseTransport):
             # httpcore leaves the socket open if it is cancelled during a TLS handshake.
             if event.endswith("connect_tcp.complete"):
                 closers.append(info["return_value"].aclose)
+            elif event.endswith("send_request_headers.started") and "last_check" in request.extensions:
+                request.extensions["last_check"]()
 
         request.extensions["trace"] = note_socket
         try:
