@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import anyio
@@ -13,7 +13,7 @@ import anyio
 from .._values.errors import CONTROL_ERRORS, ToolInDoubt
 from .._values.records import Charge, Effect, Record
 from .._values.usage import Usage
-from .failures import MAY_BE_IN_DOUBT, RAISED, as_caught, raise_again
+from .failures import RAISED, as_caught, as_retry, raise_again
 from .journal import Lane, Slot, moments
 from .place import Place, Tally, current
 from .traces import Traces, restore
@@ -128,9 +128,7 @@ class _Writer:
         if self._slot.fields is not None and (is_error or is_cancelled):
             retry = self._effect("retry", self.step.failures + 1, None)
             caught = as_caught(retry, error, self._inner(tally), time.monotonic() - self._began)
-            is_in_doubt = is_cancelled and self._kind in MAY_BE_IN_DOUBT
-            undone = replace(retry, state="started") if is_in_doubt else retry
-            chat.journal.failures.add(error, undone, caught, next(moments))
+            chat.journal.failures.add(error, as_retry(retry, is_cancelled=is_cancelled), caught, next(moments))
 
     def _effect(self, state: _State, value: Any, inner: dict[str, Any] | None) -> Effect:
         slot = self._slot

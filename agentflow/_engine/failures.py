@@ -7,8 +7,6 @@ must go the same way, so it gets the same exception.
 from __future__ import annotations
 
 import asyncio
-import sys
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -16,11 +14,11 @@ import anyio
 
 from .._values.errors import AgentflowError, ChatTimeout
 from .._values.records import Effect
+from .stored_errors import rebuilt
 
 RAISED = "raised"
 """The key in a done effect's `inner` that makes it a failure."""
-MAY_BE_IN_DOUBT = ("tool", "code", "step")
-"""One of these that was cancelled is in doubt again if its chat fails."""
+_MAY_BE_IN_DOUBT = ("tool", "code", "step")
 _CANCELLATION_SLACK = 5.0
 
 
@@ -77,6 +75,12 @@ def _causes(error: BaseException) -> set[int]:
     return found
 
 
+def as_retry(effect: Effect, *, is_cancelled: bool) -> Effect:
+    """Its record if its chat fails. Work that was cancelled may have been done, so it is in doubt instead."""
+    is_in_doubt = is_cancelled and effect.kind in _MAY_BE_IN_DOUBT
+    return replace(effect, state="started" if is_in_doubt else "retry", inner=None)
+
+
 def as_caught(effect: Effect, error: BaseException, inner: dict[str, Any] | None, seconds: float) -> Effect:
     raised: dict[str, Any] = {"seconds": seconds}
     if not isinstance(error, asyncio.CancelledError):
@@ -90,36 +94,11 @@ async def raise_again(recorded: Effect, failures: Failures) -> NoReturn:
     assert recorded.inner is not None
     raised = recorded.inner[RAISED]
     if "class" in raised:
-        error = _rebuilt(raised["text"], *raised["class"])
+        error = rebuilt(raised["class"][0], raised["class"][1], raised["text"])
         vars(error).update(raised["details"])
     else:
         # It was cancelled, as by a callback's own timeout, which is to strike again.
         await anyio.sleep(raised["seconds"] + _CANCELLATION_SLACK)
         error = ChatTimeout(f"The {recorded.kind} call {recorded.name!r} was cancelled in an earlier attempt.")
-    is_in_doubt = "class" not in raised and recorded.kind in MAY_BE_IN_DOUBT
-    failures.add(error, replace(recorded, state="started" if is_in_doubt else "retry", inner=None), None)
+    failures.add(error, as_retry(recorded, is_cancelled="class" not in raised), None)
     raise error
-
-
-def _rebuilt(text: str, module: str, name: str) -> Exception:
-    """Only a class that the program has loaded: nothing that a store names is imported or called."""
-    kind: Any = sys.modules.get(module)
-    for part in name.split("."):
-        kind = getattr(kind, "__dict__", {}).get(part)
-    if not (isinstance(kind, type) and issubclass(kind, Exception)) or issubclass(kind, BaseExceptionGroup):
-        return AgentflowError(f"{name}: {text}")
-    with suppress(Exception):
-        if str(error := _blank(kind, text)) == text:
-            return error
-    # Its text comes from parts that were not recorded, so a subclass of the same name says it.
-    body = {"__module__": module, "__str__": lambda _: text, "__getattr__": object.__getattribute__}
-    for base in kind.__mro__:
-        with suppress(TypeError):  # some classes allow no subclass
-            return _blank(type(kind.__name__, (base,), body), text)
-    return AgentflowError(f"{name}: {text}")
-
-
-def _blank(kind: Any, text: str) -> Exception:
-    error: Exception = next(base for base in kind.__mro__ if base.__module__ == "builtins").__new__(kind)
-    error.args = (text,)
-    return error

@@ -21,7 +21,6 @@ from .feed import Feed
 from .graph import Mode
 from .memory import by_names, publish
 from .options import Options
-from .outcomes import described
 from .pacing import take_turn
 from .place import enclosing_run, leave_any_chat
 from .plan import Plan, Queue, check_models, make_plan
@@ -29,6 +28,7 @@ from .queue_pass import QueuePass
 from .run import Host, Run
 from .scheduler import Scheduler, Suspended
 from .spending import refuse_unpriced
+from .stored_errors import described
 from .waiting import WaitingRoom
 
 LAST_EVENTS_SECONDS = 1.0

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import builtins
 import json
 from contextlib import suppress
 from dataclasses import replace
 
-from .._values import errors
-from .._values.errors import AgentflowError
 from .._values.events import ChatEnded, ChatStarted
 from .._values.records import ChatRecord, Forget, Record, RecordedChat
 from .._values.results import ChatId, ChatResult
@@ -19,6 +16,7 @@ from .memory import by_names
 from .output_types import OutputType
 from .place import Chat
 from .run import Run
+from .stored_errors import described, error_from, note_chat
 
 
 async def recorded_journal(run: Run, chat_id: ChatId) -> Journal:
@@ -28,12 +26,12 @@ async def recorded_journal(run: Run, chat_id: ChatId) -> Journal:
     return Journal(chat_id, recorded, run.options.on_change)
 
 
-def standing_failure(run: Run, journal: Journal) -> ChatResult | None:
+def standing_failure(run: Run, entry: Entry, journal: Journal) -> ChatResult | None:
     """An answer or a takeover only continues a run. Failed chats are tried again when it is resumed after its end."""
     if run.host is None or journal.earlier is None or journal.fresh_failure is None:
         return None
     error = error_from(journal.fresh_failure)
-    error.add_note(f"In chat {journal.chat_id!r}.")
+    note_chat(error, entry.chat_id, entry.sender.name, entry.recipient.name)
     return replace(journal.earlier, error=error)
 
 
@@ -126,17 +124,3 @@ def _ended(result: ChatResult) -> ChatEnded:
         tokens=total_tokens(paid),
         usd=paid["total_cost"],
     )
-
-
-def described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
-
-
-def error_from(description: str) -> Exception:
-    """Only our own classes and Python's are rebuilt: nothing that a store names is imported."""
-    name, _, text = description.partition(": ")
-    kind = vars(errors).get(name) or vars(builtins).get(name)
-    if isinstance(kind, type) and issubclass(kind, Exception) and not name.startswith("Stop"):
-        with suppress(TypeError):  # it needs more than a message
-            return kind(text)
-    return AgentflowError(description)

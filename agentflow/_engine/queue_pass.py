@@ -28,6 +28,7 @@ from .place import Chat, Place, Tally
 from .plan import Plan
 from .run import Run
 from .scheduler import BLOCKED, Skip
+from .stored_errors import note_chat
 from .traces import Pinned
 
 MOST_CHATS_AHEAD = 1024
@@ -58,7 +59,7 @@ class QueuePass:
             self._ahead = 0
         entry = self._plan.entries[index]
         journal = await recorded_journal(self._run, entry.chat_id)
-        if (failure := standing_failure(self._run, journal)) is not None:
+        if (failure := standing_failure(self._run, entry, journal)) is not None:
             return failure
         chat = self._new_chat(index, journal)
         try:
@@ -105,7 +106,7 @@ class QueuePass:
             raise
         except Exception as error:
             if not self._plan.lone:
-                error.add_note(f"In chat {entry.chat_id!r} ({entry.sender.name} to {entry.recipient.name}).")
+                note_chat(error, entry.chat_id, entry.sender.name, entry.recipient.name)
             link = chat.memory.own.get((entry.sender._home, entry.recipient))
             history = copied(link.messages) if link else []
             result = ChatResult(chat_history=history, status="failed", error=error, stop_reason="error")

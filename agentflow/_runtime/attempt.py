@@ -10,10 +10,10 @@ from dataclasses import replace
 import anyio
 
 from .._engine.lifecycle import Job, execute
-from .._engine.outcomes import described
 from .._engine.pacing import take_turn
 from .._engine.run import Host
 from .._engine.scheduler import Suspended
+from .._engine.stored_errors import described
 from .._services.store import claim_run, control
 from .._services.store.runs import TAKEOVERS
 from .._values.errors import AgentflowError, RunBusy, RunCancelled, StoreError

@@ -8,7 +8,8 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from .._engine.outcomes import error_from, typed_output
+from .._engine.outcomes import typed_output
+from .._engine.stored_errors import error_from, note_chat
 from .._services.store import StoredRun, control
 from .._values.errors import RunCancelled, ToolInDoubt
 from .._values.events import ChatEnded
@@ -70,7 +71,7 @@ async def _restore_errors(setup: Setup, run: StoredRun) -> dict[str | None, Exce
     causes: dict[str | None, Exception] = {}
     for chat_id, description in described.items():
         chat, error = run.chats[chat_id], error_from(description)
-        error.add_note(f"In chat {chat_id!r} ({chat.sender} to {chat.recipient}).")
+        note_chat(error, chat_id, chat.sender, chat.recipient)
         run.results[chat_id].error = error
         causes.setdefault(description, error)
     return causes

@@ -14,11 +14,11 @@ from itertools import chain
 import anyio
 from temporalio import activity
 
-from .._engine.outcomes import described, error_from
 from .._engine.queue_pass import QueuePass
 from .._engine.run import Host
 from .._engine.scheduler import BLOCKED, Suspended, outcome_of
 from .._engine.shared_run import SharedRun
+from .._engine.stored_errors import described, error_from
 from .._runtime.engine import Setup
 from .._services.store import claim_chat, shared
 from .._values.errors import CONTROL_ERRORS, AgentflowError, RunBusy, RunCancelled, RunNotFound, StoreError

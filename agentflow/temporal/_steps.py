@@ -11,8 +11,8 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from .._engine.options import MOST_CHATS_BY_DEFAULT
-from .._engine.outcomes import described
 from .._engine.shared_run import transcripts_in
+from .._engine.stored_errors import described
 from .._services.store import Store, control, shared
 from .._values.errors import RunBusy, RunNotFound, StoreError
 from .._values.records import Histories
