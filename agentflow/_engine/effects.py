@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import anyio
 
-from .._values.errors import CONTROL_ERRORS, ToolInDoubt
+from .._values.errors import CONTROL_ERRORS, BudgetExceeded
 from .._values.records import Charge, Effect, Record
 from .._values.usage import Usage
-from .failures import RAISED, as_caught, as_retry, raise_again
+from .failures import OVER_BUDGET, RAISED, as_caught, as_retry, in_doubt, raise_again
 from .journal import Lane, Slot, moments
 from .place import Place, Tally, current
 from .traces import Traces, restore
@@ -63,7 +63,7 @@ async def perform(
         if recorded is not None and recorded.state == "done":
             return await _replay(place, recorded)
         if recorded is not None and recorded.state == "started" and not repeatable:
-            raise _in_doubt(recorded)
+            raise in_doubt(recorded)
         if not repeatable and run.host is not None and run.host.draining and place.can_unwind:
             await anyio.sleep_forever()
         if caught := journal.failures.going_on(place.lane.path, place.lane.made_at):
@@ -75,7 +75,11 @@ async def perform(
             with run.holding_an_intent():
                 writer.post("started")
                 await run.flush()
-                value = await _carry_out(place, writer, work, can_unwind)
+                try:
+                    value = await _carry_out(place, writer, work, can_unwind)
+                except BudgetExceeded:
+                    writer.stopped_by_budget()
+                    raise
         await run.flush()
     except CONTROL_ERRORS as error:
         run.halt(error)  # so that it holds even if the user's code catches it
@@ -130,6 +134,10 @@ class _Writer:
             caught = as_caught(retry, error, self._inner(tally), time.monotonic() - self._began)
             chat.journal.failures.add(error, as_retry(retry, is_cancelled=is_cancelled), caught, next(moments))
 
+    def stopped_by_budget(self) -> None:
+        """It stays in doubt, since a retry would repeat whatever it did first. The resumed run can say why."""
+        self._place.chat.run.post(self._effect("started", None, {OVER_BUDGET: True}))
+
     def _effect(self, state: _State, value: Any, inner: dict[str, Any] | None) -> Effect:
         slot = self._slot
         where = (self._place.chat.id, slot.key, self._place.lane.path, slot.position)
@@ -159,14 +167,3 @@ async def _replay(place: Place, recorded: Effect) -> Any:
     if RAISED in inner:
         await raise_again(recorded, place.chat.journal.failures)
     return recorded.value
-
-
-def _in_doubt(effect: Effect) -> ToolInDoubt:
-    return ToolInDoubt(
-        f"In chat {effect.chat_id!r}, the {effect.kind} call {effect.name!r} was cut off, and may or may not have "
-        f"done its work. Its call id is {effect.key}: give its result or allow a retry with Store.resolve_tool "
-        "or `agentflow resume`. A tool that is safe to repeat can be registered with idempotent=True.",
-        call_id=effect.key,
-        tool=effect.name,
-        arguments=effect.arguments or "",
-    )

@@ -12,12 +12,14 @@ from typing import Any, NoReturn
 
 import anyio
 
-from .._values.errors import AgentflowError, ChatTimeout
+from .._values.errors import AgentflowError, ChatTimeout, ToolInDoubt
 from .._values.records import Effect
 from .stored_errors import rebuilt
 
 RAISED = "raised"
 """The key in a done effect's `inner` that makes it a failure."""
+OVER_BUDGET = "over_budget"
+"""The key in a started effect's `inner` that says what cut it off."""
 _MAY_BE_IN_DOUBT = ("tool", "code", "step")
 _CANCELLATION_SLACK = 5.0
 
@@ -102,3 +104,20 @@ async def raise_again(recorded: Effect, failures: Failures) -> NoReturn:
         error = ChatTimeout(f"The {recorded.kind} call {recorded.name!r} was cancelled in an earlier attempt.")
     failures.add(error, as_retry(recorded, is_cancelled="class" not in raised), None)
     raise error
+
+
+def in_doubt(effect: Effect) -> ToolInDoubt:
+    fate = "was cut off, and may or may not have done its work."
+    if OVER_BUDGET in (effect.inner or ()):
+        fate = (
+            "was stopped part of the way when the budget ran out. A retry runs it from its start: its recorded model "
+            "calls and steps are replayed, and whatever else it did is done again."
+        )
+    return ToolInDoubt(
+        f"In chat {effect.chat_id!r}, the {effect.kind} call {effect.name!r} {fate} "
+        f"Its call id is {effect.key}: give its result or allow a retry with Store.resolve_tool "
+        "or `agentflow resume`. A tool that is safe to repeat can be registered with idempotent=True.",
+        call_id=effect.key,
+        tool=effect.name,
+        arguments=effect.arguments or "",
+    )
