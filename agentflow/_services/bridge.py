@@ -236,11 +236,12 @@ class _Callback:
             outcome = _Outcome(error=error)
         finally:
             _this_thread.callback = outer
-        self._mail.append(outcome)
         with suppress(RuntimeError):  # abandoned, and the loop is gone
-            self._loop.call_soon_threadsafe(self._finished)
+            self._loop.call_soon_threadsafe(self._finished, outcome)
 
-    def _finished(self) -> None:
+    def _finished(self, outcome: _Outcome[Any]) -> None:
+        """On the loop, so that the task cannot go on to its next callback while the thread still counts as lent."""
+        self._mail.append(outcome)
         self._has_mail.set()
         if self._then is not None:
             self._then()

@@ -4,11 +4,13 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing
 from contextvars import ContextVar
 
 import pytest
 
+from agentflow._services import bridge
 from agentflow._services.bridge import block, call
 from tests.support.lab import eventually
 
@@ -19,6 +21,20 @@ def nest(depth):
 
 def test_callbacks_run_on_the_blocked_thread_at_any_depth():
     assert nest(40) == threading.get_ident()
+
+
+def test_the_blocked_thread_is_free_again_after_a_callback_that_took_long(monkeypatch):
+    def after_a_pause(callback, serve=bridge._Callback.serve):
+        time.sleep(1.1 * bridge.PATIENCE)  # the callback ends meanwhile, before its task first looks at it
+        return serve(callback)
+
+    monkeypatch.setattr(bridge._Callback, "serve", after_a_pause)
+
+    async def one_after_another():
+        await call(int)
+        return await call(threading.get_ident)
+
+    assert block(one_after_another) == threading.get_ident()
 
 
 def test_a_thread_bound_object_works_in_a_callback():
