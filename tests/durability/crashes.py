@@ -19,7 +19,9 @@ from agentflow._engine.run import Run
 from tests.support.lab import PRICE, entry, tool_calls
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload([__name__, "agentflow._services.store", "agentflow._services.models.retries", "httpx"])
+processes.set_forkserver_preload(
+    [__name__, "agentflow._services.store.postgres", "agentflow._services.models.retries", "httpx"]
+)
 
 
 def model(request):
@@ -165,6 +167,7 @@ class Trial:
 
         async def count():
             async with agentflow.Store(self.store) as store:
+                await store._write(lambda _: None)  # a server may still be making a dead process's last commit
                 run = await store.load(self.name)
                 chats = [await control.recorded(store, self.name, None, chat_id) for chat_id in run.chats]
             return sum(e.kind == kind and e.state == "done" for chat in chats for e in chat.effects)

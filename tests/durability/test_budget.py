@@ -7,7 +7,13 @@ from agentflow import Budget, BudgetExceeded, Store, a_initiate_chats
 from tests.support.lab import CALL_COST, entry, tool_calls
 
 pytestmark = pytest.mark.anyio
-STORES = pytest.mark.parametrize("store", [None, "runs.db"])
+
+
+@pytest.fixture(params=["no store", "sqlite", "postgres"])
+def store(request):
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
+    return "runs.db" if request.param == "sqlite" else None
 
 
 def fan_out(lab, count, *replies):
@@ -15,7 +21,6 @@ def fan_out(lab, count, *replies):
     return [entry(lab.plain("user"), bot, f"chat {n}", chat_id=n) for n in range(count)]
 
 
-@STORES
 @pytest.mark.parametrize(("budget", "most"), [(Budget(usd=3), 25), (Budget(tokens=2200), 20), (Budget(calls=7), 7)])
 async def test_a_cap_holds_when_a_hundred_chats_start_at_once(lab, store, budget, most):
     with pytest.raises(BudgetExceeded) as caught:
@@ -24,25 +29,23 @@ async def test_a_cap_holds_when_a_hundred_chats_start_at_once(lab, store, budget
     assert len(caught.value.results) == lab.calls  # those in flight were let finish
 
 
-@STORES
 async def test_calls_wait_for_room_when_only_their_worst_cases_exceed_the_cap(lab, store):
     results = await a_initiate_chats(fan_out(lab, 20), budget=Budget(usd=20 * CALL_COST + 0.3), store=store)
     assert [result.status for result in results.values()] == ["done"] * 20
 
 
-@STORES
 async def test_retries_count(lab, store):
     with pytest.raises(BudgetExceeded):
         await a_initiate_chats(fan_out(lab, 1, 500, 500, "ok"), budget=Budget(calls=2), store=store)
     assert lab.calls == 2
 
 
-async def test_earlier_attempts_count_and_a_larger_budget_resumes(lab):
+async def test_earlier_attempts_count_and_a_larger_budget_resumes(lab, where):
     for _ in range(2):
         with pytest.raises(BudgetExceeded):
-            await a_initiate_chats(fan_out(lab, 5), budget=Budget(calls=3), store="runs.db", run_id="r")
-    assert ((await Store("runs.db").load("r")).status, lab.calls) == ("over_budget", 3)
-    await a_initiate_chats(fan_out(lab, 5), budget=Budget(calls=5), store="runs.db", run_id="r")
+            await a_initiate_chats(fan_out(lab, 5), budget=Budget(calls=3), store=where, run_id="r")
+    assert ((await Store(where).load("r")).status, lab.calls) == ("over_budget", 3)
+    await a_initiate_chats(fan_out(lab, 5), budget=Budget(calls=5), store=where, run_id="r")
     assert lab.calls == 5
 
 
@@ -52,11 +55,11 @@ async def test_a_config_with_no_output_limit_gets_one_that_fits(lab):
     assert 100 < (request.get("max_tokens") or request["max_completion_tokens"]) < 500
 
 
-async def test_a_reply_that_the_budget_cut_short_is_not_taken_as_the_answer(lab):
+async def test_a_reply_that_the_budget_cut_short_is_not_taken_as_the_answer(lab, where):
     queue = [entry(lab.plain("user"), lab.bot("bot", {"content": "half", "finish_reason": "length"}, "whole"))]
     with pytest.raises(BudgetExceeded):
-        await a_initiate_chats(queue, budget=Budget(usd=0.5), store="runs.db", run_id="r")
-    assert (await a_initiate_chats(queue, budget=Budget(usd=99), store="runs.db", run_id="r"))[0].summary == "whole"
+        await a_initiate_chats(queue, budget=Budget(usd=0.5), store=where, run_id="r")
+    assert (await a_initiate_chats(queue, budget=Budget(usd=99), store=where, run_id="r"))[0].summary == "whole"
 
 
 async def test_a_call_reserves_a_share_of_the_budget_and_takes_more_if_it_needs_it(lab):
@@ -91,6 +94,30 @@ async def test_a_tool_cannot_swallow_the_budgets_error(lab):
     assert lab.calls == 1
 
 
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_tool_that_the_budget_stopped_runs_again_only_if_allowed_and_pays_nothing_twice(
+    lab, stored, where, idempotent
+):
+    user, bot, inner, begun = lab.plain("user"), lab.bot("bot", tool_calls(("consult", {}))), lab.bot("inner"), []
+
+    def consult() -> str:
+        begun.append("tool")
+        agentflow.step("book", lambda: begun.append("step"))
+        return user.initiate_chat(inner, message="help", max_turns=2).summary
+
+    agentflow.register_function(consult, caller=bot, executor=user, description="Ask", idempotent=idempotent)
+    queue = [entry(user, bot, max_turns=2)]
+    with pytest.raises(BudgetExceeded):
+        await stored(queue, budget=Budget(calls=2))
+    if not idempotent:
+        for _ in range(2):
+            with pytest.raises(agentflow.ToolInDoubt, match=r"budget ran out.*resolve_tool") as caught:
+                await stored(queue, budget=Budget(calls=4))
+        await Store(where).resolve_tool("r", caught.value.call_id, retry=True)
+    assert (await stored(queue, budget=Budget(calls=4)))[0].status == "done"
+    assert (begun, lab.calls) == (["tool", "step", "tool"], 4)
+
+
 async def test_a_dollar_cap_on_an_unpriced_model_is_refused_before_any_call(lab):
     mystery = lab.plain("mystery", llm_config={"model": "mystery-9000", "base_url": lab.url, "api_key": "k"})
     queue = [entry(lab.plain("user"), lab.bot("bot")), entry(lab.plain("user"), mystery)]
@@ -99,9 +126,9 @@ async def test_a_dollar_cap_on_an_unpriced_model_is_refused_before_any_call(lab)
     assert lab.calls == 0
 
 
-async def test_a_scopes_daily_cap_covers_all_its_runs_and_no_one_elses(lab):
+async def test_a_scopes_daily_cap_covers_all_its_runs_and_no_one_elses(lab, where):
     def run(scope):
-        return a_initiate_chats(fan_out(lab, 4), budget=Budget(scope_usd_per_day=1), store="runs.db", scope=scope)
+        return a_initiate_chats(fan_out(lab, 4), budget=Budget(scope_usd_per_day=1), store=where, scope=scope)
 
     outcomes = await asyncio.gather(*(run("acme") for _ in range(5)), return_exceptions=True)
     assert any(isinstance(outcome, BudgetExceeded) for outcome in outcomes)

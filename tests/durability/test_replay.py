@@ -13,10 +13,6 @@ from tests.support.lab import contents, entry, eventually, tool_calls
 pytestmark = pytest.mark.anyio
 
 
-def stored(queue, **options):
-    return a_initiate_chats(queue, **{"store": "runs.db", "run_id": "r"} | options)
-
-
 def answering(agent, function):
     async def reply(recipient, messages, sender, config):
         return True, await function(messages)
@@ -25,7 +21,7 @@ def answering(agent, function):
     return agent
 
 
-async def test_an_error_that_a_callback_caught_is_replayed(lab):
+async def test_an_error_that_a_callback_caught_is_replayed(lab, stored):
     first, spare = lab.bot("first", 400), lab.bot("spare")
 
     async def with_fallback(messages):
@@ -42,7 +38,7 @@ async def test_an_error_that_a_callback_caught_is_replayed(lab):
     assert (await stored(queue), lab.calls) == (results, 5)
 
 
-async def test_a_callbacks_own_timeout_strikes_again(lab):
+async def test_a_callbacks_own_timeout_strikes_again(lab, stored):
     slow = lab.bot("slow", lab.hang)
 
     async def impatient(messages):
@@ -57,7 +53,7 @@ async def test_a_callbacks_own_timeout_strikes_again(lab):
     assert (await stored(queue), lab.calls) == (await stored(queue), 1)
 
 
-async def test_an_error_that_was_logged_and_raised_is_tried_again(lab):
+async def test_an_error_that_was_logged_and_raised_is_tried_again(lab, stored):
     bot = lab.bot("bot", 400)
 
     async def logging(messages):
@@ -73,7 +69,7 @@ async def test_an_error_that_was_logged_and_raised_is_tried_again(lab):
     assert contents((await stored(queue))[0]) == ["hi", "bot(hi)", "", "bot((no text))"]
 
 
-async def test_a_steps_own_exception_class_is_replayed(lab):
+async def test_a_steps_own_exception_class_is_replayed(lab, stored):
     tries = itertools.count()
 
     async def lookup(messages):
@@ -86,7 +82,7 @@ async def test_a_steps_own_exception_class_is_replayed(lab):
     assert (await stored(queue), next(tries)) == (await stored(queue), 1)
 
 
-async def test_history_with_a_third_agent_is_replayed(lab):
+async def test_history_with_a_third_agent_is_replayed(lab, stored):
     front, helper = lab.plain("front"), lab.bot("helper")
 
     async def delegate(messages):
@@ -97,7 +93,7 @@ async def test_history_with_a_third_agent_is_replayed(lab):
     assert (await stored(queue), lab.calls) == (await stored(queue), 1)
 
 
-async def test_what_a_recorded_tool_told_agents_is_restored(lab):
+async def test_what_a_recorded_tool_told_agents_is_restored(lab, stored):
     user, expert, last = lab.plain("user"), lab.bot("expert"), lab.bot("last")
     bot = lab.bot("bot", tool_calls(("ask", {"q": "one"})), 400, tool_calls(("ask", {"q": "two"})), "done")
 
@@ -115,7 +111,7 @@ async def test_what_a_recorded_tool_told_agents_is_restored(lab):
     assert await stored(queue, scope="acme") == results
 
 
-async def test_a_rerun_asks_again_about_another_tool_call(lab):
+async def test_a_rerun_asks_again_about_another_tool_call(lab, stored):
     asked = []
 
     def queue(amount):
@@ -127,7 +123,7 @@ async def test_a_rerun_asks_again_about_another_tool_call(lab):
     assert len(asked) == 2
 
 
-async def test_a_tool_that_reads_the_inputs_notices_that_they_changed(lab):
+async def test_a_tool_that_reads_the_inputs_notices_that_they_changed(lab, stored):
     def balance(context: ToolContext) -> str:
         return context.inputs["who"]
 
@@ -140,7 +136,7 @@ async def test_a_tool_that_reads_the_inputs_notices_that_they_changed(lab):
     assert (await stored(queue, inputs={"who": "ben"}, on_change="rerun"))[0].summary == "ben"
 
 
-async def test_another_chats_failure_lets_a_tool_finish(lab):
+async def test_another_chats_failure_lets_a_tool_finish(lab, stored, where):
     started, bot = asyncio.Event(), lab.bot("bot", tool_calls(("ship", {})))
 
     async def ship():
@@ -155,10 +151,10 @@ async def test_another_chats_failure_lets_a_tool_finish(lab):
     user = lab.plain("user", function_map={"ship": ship})
     with pytest.raises(ValueError, match="no"):
         await stored([entry(user, bot, chat_id=1, max_turns=2), entry(user, bot, fail, chat_id=2)])
-    assert ((await Store("runs.db").load("r")).in_doubt, len(lab.requests["bot"])) == ([], 1)
+    assert ((await Store(where).load("r")).in_doubt, len(lab.requests["bot"])) == ([], 1)
 
 
-async def test_an_older_run_adds_to_its_session_and_erases_nothing(lab):
+async def test_an_older_run_adds_to_its_session_and_erases_nothing(lab, stored):
     def say(text, *replies):
         queue = [entry(lab.plain("user"), lab.bot("bot", *replies), text, clear_history=False)]
         return stored(queue, run_id=text, session="ana")
@@ -170,20 +166,20 @@ async def test_an_older_run_adds_to_its_session_and_erases_nothing(lab):
     assert contents((await say("three"))[0])[::2] == ["two", "one", "three"]
 
 
-async def test_reading_an_old_run_back_does_not_rewind_the_agents(lab):
+async def test_reading_an_old_run_back_does_not_rewind_the_agents(lab, stored):
     user, bot = lab.plain("user"), lab.bot("bot")
     for text in ("one", "two", "one"):
         await stored([entry(user, bot, text, clear_history=False)], run_id=text)
     assert user.last_message(bot)["content"] == "bot(two)"
 
 
-async def test_a_done_run_can_be_read_back_by_many_at_once(lab):
+async def test_a_done_run_can_be_read_back_by_many_at_once(lab, stored):
     queue = [entry(lab.plain("user"), lab.bot("bot"))]
     first = await stored(queue)
     assert await asyncio.gather(*(stored(queue) for _ in range(4))) == [first] * 4
 
 
-async def test_another_recipient_is_a_change(lab):
+async def test_another_recipient_is_a_change(lab, stored):
     await stored([entry(lab.plain("user"), lab.plain("ann"))])
     with pytest.raises(RunChanged, match="recipient"):
         await stored([entry(lab.plain("user"), lab.plain("bob"))])
@@ -200,7 +196,7 @@ async def test_on_event_is_as_private_as_its_run(lab):
     assert dict(logger.chat_messages) == {}
 
 
-async def test_a_shielded_clean_up_can_take_a_step_after_another_chat_failed(lab):
+async def test_a_shielded_clean_up_can_take_a_step_after_another_chat_failed(lab, stored):
     started, unlocked = asyncio.Event(), []
 
     async def hold(messages):
@@ -221,7 +217,7 @@ async def test_a_shielded_clean_up_can_take_a_step_after_another_chat_failed(lab
     assert unlocked
 
 
-async def test_parallel_tools_that_write_to_one_transcript_are_both_restored(lab):
+async def test_parallel_tools_that_write_to_one_transcript_are_both_restored(lab, stored):
     user, diary, fast_is_done = lab.plain("user"), lab.bot("diary"), asyncio.Event()
 
     async def note(text):
@@ -238,7 +234,7 @@ async def test_parallel_tools_that_write_to_one_transcript_are_both_restored(lab
     assert await stored(queue, scope="acme") == first
 
 
-async def test_a_run_that_was_saved_in_part_repeats_no_turn_of_its_session(lab):
+async def test_a_run_that_was_saved_in_part_repeats_no_turn_of_its_session(lab, stored):
     def say(run_id, texts, *replies):
         user, bot = lab.plain("user"), lab.bot("bot", *replies)
         queue = [entry(user, bot, text, clear_history=False, summary_method=None) for text in texts]

@@ -14,24 +14,20 @@ from tests.support.lab import CALL_COST, contents, entry, eventually, paid, tool
 pytestmark = pytest.mark.anyio
 
 
-def stored(queue, **options):
-    return a_initiate_chats(queue, **{"store": "runs.db", "run_id": "r"} | options)
-
-
-async def test_a_failed_run_goes_on_mid_chat_and_keeps_its_finished_results(lab):
+async def test_a_failed_run_goes_on_mid_chat_and_keeps_its_finished_results(lab, stored, where):
     user = lab.plain("user", default_auto_reply="more")
     queue = [entry(user, lab.bot("first")), entry(user, lab.bot("second", "one", 400, "two"), max_turns=2)]
     with pytest.raises(agentflow.ModelError):
         await stored(queue)
-    run = await Store("runs.db").load("r")
+    run = await Store(where).load("r")
     assert (run.status, run.results[0].summary) == ("failed", "first(hi)")
     results = await stored(queue)
     assert contents(results[1])[1:] == ["one", "more", "two"]
     assert (paid(results[1]), lab.calls) == (2 * CALL_COST, 4)
-    assert [len(chat.messages) for chat in (await Store("runs.db").load("r")).chats.values()] == [2, 4]
+    assert [len(chat.messages) for chat in (await Store(where).load("r")).chats.values()] == [2, 4]
 
 
-async def test_a_done_run_is_read_back_whole_with_its_typed_output(lab):
+async def test_a_done_run_is_read_back_whole_with_its_typed_output(lab, stored):
     class Verdict(BaseModel):
         score: int
 
@@ -42,7 +38,7 @@ async def test_a_done_run_is_read_back_whole_with_its_typed_output(lab):
     assert [event.type for event in events] == ["run_started", "run_ended"]
 
 
-async def test_a_second_caller_is_refused_while_the_first_runs(lab):
+async def test_a_second_caller_is_refused_while_the_first_runs(lab, stored):
     queue = [entry(lab.plain("user"), lab.bot("bot", lab.hang))]
     first = asyncio.create_task(stored(queue))
     await eventually(lambda: lab.calls)
@@ -69,12 +65,12 @@ def changeable(lab, message="hi", system="Be brief.", max_turns=2, when=True, **
         ({"when": False}, "`when`"),
     ],
 )
-async def test_a_change_is_named_or_kept_or_run_again(lab, change, field):
+async def test_a_change_is_named_or_kept_or_run_again(lab, stored, where, change, field):
     first = await stored(changeable(lab))
     with pytest.raises(RunChanged) as caught:
         await stored(changeable(lab, **change))
     assert (caught.value.chat_id, caught.value.field) == ("c", field)
-    assert (await Store("runs.db").load("r")).status == "done"
+    assert (await Store(where).load("r")).status == "done"
     assert contents((await stored(changeable(lab, **change), on_change="keep"))["c"]) == contents(first["c"])
     assert lab.calls == 2
     rerun = await stored(changeable(lab, **change), on_change="rerun")
@@ -82,14 +78,14 @@ async def test_a_change_is_named_or_kept_or_run_again(lab, change, field):
     assert await stored(changeable(lab, **change)) == rerun
 
 
-async def test_keys_timeouts_and_streaming_are_no_change(lab):
+async def test_keys_timeouts_and_streaming_are_no_change(lab, stored):
     await stored(changeable(lab))
     queue = changeable(lab, timeout=99, stream=True, api_key="another")
     assert (await stored(queue, budget=agentflow.Budget(usd=50)))["c"].status == "done"
     assert lab.calls == 2
 
 
-async def test_a_chat_may_be_added_but_not_silently_dropped(lab):
+async def test_a_chat_may_be_added_but_not_silently_dropped(lab, stored):
     queue = [entry(lab.plain("user"), lab.bot(name), chat_id=name) for name in "ab"]
     await stored(queue[:1])
     assert (list(await stored(queue)), lab.calls) == (["a", "b"], 2)
@@ -97,13 +93,13 @@ async def test_a_chat_may_be_added_but_not_silently_dropped(lab):
         await stored(queue[1:])
 
 
-def test_a_stored_chain_stays_a_chain_when_resumed_async(lab):
+def test_a_stored_chain_stays_a_chain_when_resumed_async(lab, stored, where):
     queue = [entry(lab.plain("user"), lab.bot(name), chat_id=name) for name in "ab"]
-    first = agentflow.initiate_chats(queue, store="runs.db", run_id="r")
+    first = agentflow.initiate_chats(queue, store=where, run_id="r")
     assert list(asyncio.run(stored(queue)).values()) == first
 
 
-async def test_the_history_that_a_chat_continued_is_replayed_on_new_agents(lab):
+async def test_the_history_that_a_chat_continued_is_replayed_on_new_agents(lab, stored):
     user, bot = lab.plain("user"), lab.bot("bot")
     await a_initiate_chats([entry(user, bot, "earlier")])
     first = await stored([entry(user, bot, clear_history=False)])
@@ -113,7 +109,7 @@ async def test_the_history_that_a_chat_continued_is_replayed_on_new_agents(lab):
     assert lab.calls == 2
 
 
-async def cut_off_tool(lab, **options):
+async def cut_off_tool(lab, stored, **options):
     """A queue whose tool was cancelled part of the way through, and the contexts that the tool got."""
     contexts = []
 
@@ -135,24 +131,24 @@ async def cut_off_tool(lab, **options):
 @pytest.mark.parametrize(
     ("choice", "text", "runs"), [({"result": "by hand"}, "by hand", 1), ({"retry": True}, "paid", 2)]
 )
-async def test_a_tool_in_doubt_takes_a_result_or_a_retry(lab, choice, text, runs):
-    resume, contexts = await cut_off_tool(lab)
+async def test_a_tool_in_doubt_takes_a_result_or_a_retry(lab, stored, where, choice, text, runs):
+    resume, contexts = await cut_off_tool(lab, stored)
     with pytest.raises(agentflow.ToolInDoubt) as caught:
         await resume()
     assert (caught.value.tool, caught.value.arguments) == ("pay", '{"amount": 5}')
-    await Store("runs.db").resolve_tool("r", caught.value.call_id, scope="acme", **choice)
+    await Store(where).resolve_tool("r", caught.value.call_id, scope="acme", **choice)
     assert ((await resume())[0].summary, len(contexts)) == (f"bot({text})", runs)
 
 
-async def test_an_idempotent_tool_runs_again_with_the_same_key(lab):
-    resume, contexts = await cut_off_tool(lab, idempotent=True)
+async def test_an_idempotent_tool_runs_again_with_the_same_key(lab, stored):
+    resume, contexts = await cut_off_tool(lab, stored, idempotent=True)
     await resume()
     assert contexts == [ToolContext(contexts[0].idempotency_key, {"x": 1}, "acme", "r", 0)] * 2
     assert list(lab.requests["bot"][0]["tools"][0]["function"]["parameters"]["properties"]) == ["amount"]
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-async def test_a_step_runs_once(lab, is_async):
+async def test_a_step_runs_once(lab, stored, is_async):
     tickets = itertools.count(1)
     user, desk = lab.plain("user"), lab.plain("desk")
 
@@ -168,7 +164,7 @@ async def test_a_step_runs_once(lab, is_async):
     assert next(tickets) == 3
 
 
-async def test_a_session_holds_a_resumed_run_once(lab):
+async def test_a_session_holds_a_resumed_run_once(lab, stored):
     def say(run_id, text, *replies):
         queue = [entry(lab.plain("user"), lab.bot("bot", *replies), text, clear_history=False)]
         return stored(queue, run_id=run_id, session="ana")
@@ -183,7 +179,7 @@ async def test_a_session_holds_a_resumed_run_once(lab):
 
 @settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.integers(0, 5), min_size=4, max_size=4), st.integers(0, 7))
-def test_answers_go_to_the_branches_that_asked_whatever_the_timing(lab, delays, failing_call):
+def test_answers_go_to_the_branches_that_asked_whatever_the_timing(lab, stored, delays, failing_call):
     """A reply function fans out to four chats in tasks of its own, whose order changes on resume."""
     user, front, calls = lab.plain("user"), lab.plain("front"), itertools.count()
 

@@ -59,9 +59,14 @@ async def test_on_event_with_a_store_has_the_same_order(lab):
 
 
 async def test_a_burst_longer_than_the_buffer_reaches_a_quick_reader(lab, make_runtime):
-    async with make_runtime(single(lab, "word" * (live.MOST_UNREAD + 500))) as runtime:
-        run = await runtime.start("one")
-        assert_tokens_are_in_place([event async for event in run.events()])
+    caught_up, events = threading.Event(), []
+    flows = single(lab, lambda _: caught_up.wait(60) and "word" * (live.MOST_UNREAD + 500))
+    async with make_runtime(flows) as runtime:
+        async for event in (await runtime.start("one")).events():
+            events.append(event)
+            if event.type == "message":  # until now it may have been waiting for the store
+                caught_up.set()
+    assert_tokens_are_in_place(events)
 
 
 async def test_a_stalled_reader_holds_up_nothing_and_loses_only_tokens(lab, make_runtime, monkeypatch):

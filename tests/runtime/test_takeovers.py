@@ -30,7 +30,7 @@ async def message(sender, recipient, context):
 async def main():
     a, b = (agentflow.ConversableAgent(name, llm_config=False, human_input_mode="NEVER") for name in "ab")
     queue = [{"sender": a, "recipient": b, "message": message, "max_turns": 1}]
-    async with agentflow.Runtime({"f": queue}, store="runs.db") as runtime:
+    async with agentflow.Runtime({"f": queue}, store=sys.argv[3]) as runtime:
         run = await runtime.start("f", run_id="r")
         if sys.argv[2] == "mended":
             await run.resume()
@@ -44,15 +44,15 @@ asyncio.run(main())
 """
 
 
-def serve(steps, fate="dies"):
-    service = subprocess.run([sys.executable, "-c", SERVICE, str(steps), fate], capture_output=True, timeout=120)
+def serve(where, steps, fate="dies"):
+    service = subprocess.run([sys.executable, "-c", SERVICE, str(steps), fate, where], capture_output=True, timeout=120)
     return service.stdout.decode().strip() or service.returncode
 
 
-def test_a_run_that_kills_its_process_fails_once_it_gets_no_further():
-    assert [serve(steps) for steps in (1, 2, 2)] == [9, 9, 9]
-    assert serve(2).startswith("failed The process that had run 'r' died 2 times in a row")
-    assert serve(2, "mended") == "done"
+def test_a_run_that_kills_its_process_fails_once_it_gets_no_further(where):
+    assert [serve(where, steps) for steps in (1, 2, 2)] == [9, 9, 9]
+    assert serve(where, 2).startswith("failed The process that had run 'r' died 2 times in a row")
+    assert serve(where, 2, "mended") == "done"
 
 
 async def test_restarts_are_no_crashes_and_resuming_a_run_that_was_taken_over_does_nothing(

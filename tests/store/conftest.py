@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from agentflow._services.store import Store, owners
-from tests.support.postgres import postgres, postgres_url  # noqa: F401
+from tests.support.postgres import postgres, postgres_url, where  # noqa: F401
 
 _PROGRAM = """
 import asyncio, os, signal, sys, time
@@ -27,13 +27,8 @@ asyncio.run(main())
 """
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def where(request, tmp_path):
-    return str(tmp_path / "runs.db") if request.param == "sqlite" else request.getfixturevalue("postgres_url")
-
-
 @pytest.fixture
-async def store(where):
+async def store(where):  # noqa: F811
     async with Store(where) as store:
         yield store
 
@@ -48,7 +43,7 @@ def program():
     """Start the body of an async function, which has an unopened `store`, in another process."""
     children = []
 
-    def start(where, body):
+    def start(where, body):  # noqa: F811
         source = _PROGRAM.format(
             root=str(Path(__file__).parents[2]),
             lease=owners.LEASE_SECONDS,

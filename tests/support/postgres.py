@@ -1,11 +1,13 @@
-"""A real PostgreSQL server on loopback. Import the fixtures `postgres` and `postgres_url` to use it."""
+"""A real PostgreSQL server on loopback. Import the fixtures `postgres`, `postgres_url` and `where` to use it."""
 
 import itertools
 import os
 import pwd
 import shutil
+import signal
 import subprocess
 import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
@@ -64,15 +66,42 @@ class Postgres:
         self.stop(mode)
         self.start()
 
+    @contextmanager
+    def frozen(self, *, sessions_only=False):
+        """Its connections stay open, and nothing answers on them."""
+        master = int((self._data / "postmaster.pid").read_text().split()[0])
+        others = self._sql("SELECT pid FROM pg_stat_activity WHERE application_name = 'agentflow'")
+        pids = [*([] if sessions_only else [master]), *(pid for (pid,) in others)]
+        try:
+            _signal(pids, signal.SIGSTOP)
+            yield
+        finally:
+            _signal(pids, signal.SIGCONT)
+
     def url(self, database="postgres"):
         return f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
     def new_database(self):
         """The URL of an empty database."""
         name = f"test_{next(self._names)}"
-        with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+        self._sql(f"CREATE DATABASE {name}")
         return self.url(name)
+
+    def drop_database(self, url):
+        if self.is_running:
+            with suppress(psycopg.errors.ObjectInUse):  # it goes with the server
+                self._sql(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+    def _sql(self, statement):
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else []
+
+
+def _signal(pids, number):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 @pytest.fixture(scope="session")
@@ -85,4 +114,12 @@ def postgres():
 def postgres_url(postgres):
     if not postgres.is_running:
         postgres.start()
-    return postgres.new_database()
+    url = postgres.new_database()
+    yield url
+    postgres.drop_database(url)  # each takes 8 MB
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def where(request, tmp_path):
+    """The test runs once on each kind of store."""
+    return str(tmp_path / "runs.db") if request.param == "sqlite" else request.getfixturevalue("postgres_url")
