@@ -68,13 +68,9 @@ class LocalEngine:
         return earlier
 
     async def _enqueue(self, spec: RunSpec) -> RunSpec | None:
-        store, most = self._setup.store, self._setup.max_queued_runs
-        starting = [(key, attempt) for key, attempt in self._attempts.items() if not attempt.has_begun]
-        with anyio.move_on_after(1):  # the store counts these as queued until they have begun
-            for key, attempt in starting:
-                while not attempt.has_begun and self._attempts.get(key) is attempt:
-                    await anyio.sleep(0.01)
-        earlier = await control.create(store, spec, most_queued=None if self._room else most)
+        most = None if self._room else self._setup.max_queued_runs
+        starting = {key for key, attempt in self._attempts.items() if not attempt.has_begun}
+        earlier = await control.create(self._setup.store, spec, most_queued=most, starting=starting)
         if earlier is None:
             self._has_work.set()
         return earlier

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 import agentflow
 from agentflow import Budget
+from agentflow._services.store import control
 from tests.support.lab import CALL_COST, contents, entry, eventually, paid, tool_calls
 
 pytestmark = pytest.mark.anyio
@@ -40,6 +41,21 @@ async def reaches(run, status):
         return await run.status() == status
 
     await eventually(has_it)
+
+
+async def parked(run):
+    """Its chats have unwound. The status says `waiting` before that, if the unwinding is slow."""
+
+    async def is_parked():
+        return (await control.state(*run._where)).status == "waiting"
+
+    await eventually(is_parked)
+    assert await run.status() == "waiting"
+
+
+def pay_then_thank(request):
+    """Unlike a script, it says the same again if its reply was cut off."""
+    return "thanks" if request["messages"][-1]["role"] == "tool" else tool_calls(("pay", {}))
 
 
 async def stored_events(run, after=0):
@@ -151,7 +167,7 @@ async def test_another_runtime_follows_and_answers(lab, make_runtime):
 
 async def test_a_question_outlasts_its_runtime_and_one_of_two_answers_wins(lab, make_runtime):
     async with make_runtime(approval(lab)) as runtime:
-        await reaches(await runtime.start("report", run_id="r"), "waiting")
+        await parked(await runtime.start("report", run_id="r"))
     async with make_runtime(approval(lab)) as runtime:
         run = await runtime.get("r")
         [question] = await run.questions()
@@ -236,7 +252,7 @@ async def test_a_cancelled_run_stops_and_resumes_where_it_was(lab, make_runtime,
 async def test_a_waiting_run_can_be_cancelled_and_resumed(lab, make_runtime):
     async with make_runtime(approval(lab)) as runtime:
         run = await runtime.start("report")
-        await reaches(run, "waiting")
+        await parked(run)
         [question] = await run.questions()
         await run.cancel()
         assert (await run.status(), await run.questions()) == ("cancelled", [])
@@ -346,7 +362,7 @@ async def test_giving_up_on_a_result_or_on_events_leaves_the_run_alone(lab, make
 async def test_a_stored_run_gets_the_defaults_of_the_runtime_that_has_it_now(lab, make_runtime):
     async with make_runtime(approval(lab)) as runtime:
         for run_id, options in [("default", {}), ("own", {"budget": Budget(calls=2)})]:
-            await reaches(await runtime.start("report", run_id=run_id, **options), "waiting")
+            await parked(await runtime.start("report", run_id=run_id, **options))
     changed = approval(lab)
     changed["report"][0]["recipient"].update_system_message("Be brief.")
     async with make_runtime(changed, budget=Budget(calls=1), on_change="keep") as runtime:
@@ -435,7 +451,7 @@ async def test_a_run_is_waiting_only_once_the_tool_beside_its_question_has_ended
 async def test_a_run_that_ends_has_an_end_for_each_chat_that_started(lab, make_runtime):
     async with make_runtime(approval(lab)) as runtime:
         run = await runtime.start("report")
-        await reaches(run, "waiting")
+        await parked(run)
         await run.cancel()
         ends = [(event.chat_id, event.status) for event in await stored_events(run) if event.type.endswith("_ended")]
     assert ends == [("draft", "done"), ("review", "cancelled"), (None, "cancelled")]

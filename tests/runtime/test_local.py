@@ -13,7 +13,7 @@ import agentflow
 from agentflow import Runtime
 from agentflow._runtime import local
 from agentflow._services.store import posts
-from tests.runtime.test_behaviour import approval, chain, reaches, single, stored_events
+from tests.runtime.test_behaviour import approval, chain, parked, single, stored_events
 from tests.support.lab import entry, eventually
 from tests.support.postgres import postgres, postgres_url  # noqa: F401
 
@@ -41,7 +41,7 @@ def test_bad_arguments_are_named(options, words):
 
 async def test_it_works_only_while_open_and_opens_again(lab, monkeypatch, tmp_path):
     monkeypatch.setenv("AGENTFLOW_STORE", "from-env.db")
-    runtime, threads = Runtime(single(lab)), set(threading.enumerate())
+    runtime, threads = Runtime(single(lab), drain_timeout=60), set(threading.enumerate())
     for _ in range(2):
         with pytest.raises(agentflow.ConfigError, match="not open"):
             await runtime.start("one")
@@ -90,6 +90,22 @@ async def test_past_the_limits_runs_queue_and_then_are_refused(lab, make_runtime
     assert lab.calls == 4
 
 
+async def test_a_run_that_is_slow_to_begin_takes_no_place_in_the_queue(lab, make_runtime, monkeypatch):
+    may_begin, make = asyncio.Event(), local.Attempt.make
+
+    async def slow_to_begin(attempt, job):
+        await may_begin.wait()
+        await make(attempt, job)
+
+    monkeypatch.setattr(local.Attempt, "make", slow_to_begin)
+    async with make_runtime(single(lab), max_active_runs=1, max_queued_runs=1) as runtime:
+        runs = [await runtime.start("one", run_id="r", scope=scope) for scope in (None, "acme")]
+        with pytest.raises(agentflow.RunBusy, match="already queued"):
+            await runtime.start("one")
+        may_begin.set()
+        assert [(await run.result())["c"].status for run in runs] == ["done"] * 2
+
+
 async def test_waiting_runs_hold_no_slot_task_or_object(lab, make_runtime):
     agents = weakref.WeakSet()
 
@@ -98,24 +114,27 @@ async def test_waiting_runs_hold_no_slot_task_or_object(lab, make_runtime):
         agents.add(queue[0]["sender"])
         return queue
 
-    async with make_runtime({"f": flow}, max_active_runs=2) as runtime:
-        tasks = len(asyncio.all_tasks())
-        runs = [await runtime.start("f") for _ in range(6)]
-        for run in runs:
-            await reaches(run, "waiting")
-        await eventually(lambda: len(asyncio.all_tasks()) == tasks)
+    async def none_is_left():
         for _ in range(1000):  # so many cancelled timers make asyncio drop them all, with their contexts
             asyncio.get_running_loop().call_later(60, print).cancel()
         await asyncio.sleep(0.01)
         gc.collect()
-        assert len(agents) == 0
+        return len(agents) == 0
+
+    async with make_runtime({"f": flow}, max_active_runs=2) as runtime:
+        tasks = len(asyncio.all_tasks())
+        runs = [await runtime.start("f") for _ in range(6)]
+        for run in runs:
+            await parked(run)
+        await eventually(lambda: len(asyncio.all_tasks()) == tasks)
+        await eventually(none_is_left)  # the store's thread lets go of its last job a moment after it has answered
 
 
 async def test_leaving_ends_the_waits_on_a_run(lab, make_runtime):
     async with make_runtime(approval(lab)) as runtime:
         run = await runtime.start("report")
         result, events = asyncio.create_task(run.result()), asyncio.create_task(stored_events(run))
-        await reaches(run, "waiting")
+        await parked(run)
     with pytest.raises(agentflow.RunBusy, match="has not ended"):
         await result
     assert (await events)[-1].type == "run_waiting"
@@ -223,15 +242,16 @@ async def test_a_write_that_always_fails_is_not_paid_for_for_ever(lab, make_runt
 
 
 async def test_runs_and_readers_outlast_an_outage(lab, postgres, postgres_url, caplog, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("agentflow._services.store.postgres.OUTAGE_PATIENCE", 0.1)
     gate = threading.Event()
     async with Runtime(chain(lab, 2, "first", lambda _: str(gate.wait(60))), store=postgres_url) as runtime:
         run = await runtime.start("chain")
         events = asyncio.create_task(stored_events(run))
         await eventually(lambda: lab.calls == 2)
-        await asyncio.to_thread(postgres.stop)
-        gate.set()
-        await eventually(lambda: "goes on when the store works again" in caplog.text)
+        with monkeypatch.context() as outage:
+            outage.setattr("agentflow._services.store.postgres.OUTAGE_PATIENCE", 0.1)
+            await asyncio.to_thread(postgres.stop)
+            gate.set()
+            await eventually(lambda: "goes on when the store works again" in caplog.text)
         await asyncio.to_thread(postgres.start)
         assert [result.summary for result in (await run.result()).values()] == ["first", "True"]
         assert await events == await stored_events(run)

@@ -1,5 +1,6 @@
 """The router, in process."""
 
+import asyncio
 import json
 import os
 import threading
@@ -16,7 +17,7 @@ from pydantic import BaseModel
 from agentflow import Budget, ConversableAgent, Runtime, StoreError
 from agentflow._services.store import control
 from agentflow._values.events import MessageSent
-from agentflow.fastapi import EventStream, router
+from agentflow.fastapi import EventStream, _stream, router
 from agentflow.fastapi._stream import _cursor, _frame
 from tests.runtime.test_behaviour import approval, chain, single
 from tests.service.sse import events_in
@@ -223,6 +224,7 @@ async def test_conflicts_and_a_full_queue(lab):
         full = await client.post("/runs", json={"flow": "one"})
         assert (full.status_code, full.headers["Retry-After"]) == (429, "5")
         assert (await client.post("/runs", json={"flow": "one", "run_id": "r", "inputs": {"a": 1}})).status_code == 409
+        await eventually(lambda: lab.calls)
         assert (await client.post("/runs/r/resume")).status_code == 409
         assert (await client.post("/runs/r/cancel")).json()["status"] == "cancelled"
         gate.set()
@@ -303,7 +305,12 @@ def test_any_cursor_is_a_count_or_refused(text):
         assert refused.status_code == 422
 
 
-async def test_a_quiet_stream_gets_keep_alives(lab):
-    async with serving(approval(lab), routing={"keep_alive": 0.02}, question_timeout=0.3) as client:
+async def test_a_quiet_stream_gets_keep_alives(lab, monkeypatch):
+    sent, send_text = [], _stream._send_text
+    monkeypatch.setattr(_stream, "_send_text", lambda send, text: sent.append(text) or send_text(send, text))
+    async with serving(approval(lab), routing={"keep_alive": 0.02}) as client:
         await start(client, "report")
-        assert ": keep-alive" in (await client.get("/runs/r/events")).text.splitlines()
+        reading = asyncio.create_task(client.get("/runs/r/events"))
+        await eventually(lambda: "".join(sent).partition("run_waiting")[2].count("keep-alive") >= 2)
+        await client.post("/runs/r/cancel")
+        assert ": keep-alive" in (await reading).text.splitlines()

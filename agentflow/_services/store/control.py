@@ -41,13 +41,29 @@ class State(NamedTuple):
     is_queued: bool
 
 
-async def create(store: Store, spec: RunSpec, *, engine: str = LOCAL, most_queued: int | None = None) -> RunSpec | None:
-    """Queue a run without claiming it. If its id is taken, nothing changes and that run's spec is returned."""
+async def create(
+    store: Store,
+    spec: RunSpec,
+    *,
+    engine: str = LOCAL,
+    most_queued: int | None = None,
+    starting: Collection[tuple[str, str | None]] = (),
+) -> RunSpec | None:
+    """Queue a run without claiming it. If its id is taken, nothing changes and that run's spec is returned.
+
+    The runs that the caller is `starting`, by id and scope, do not count against `most_queued`.
+    """
+
+    def count_queued(tx: Transaction) -> int:
+        sql = "SELECT run_id, scope FROM runs WHERE state = 'queued' AND run_id IN ({})"
+        found = tx.rows_among(sql, {run_id for run_id, _ in starting})
+        queued: int = tx.value("SELECT count(*) FROM runs WHERE state = 'queued'")
+        return queued - sum((run_id, scope or None) in starting for run_id, scope in found)
 
     def create(tx: Transaction) -> RunSpec | None:
         if run := runs.find(tx, spec.run_id, spec.scope):
             return runs.spec_of(tx, run)
-        if most_queued is not None and tx.value("SELECT count(*) FROM runs WHERE state = 'queued'") >= most_queued:
+        if most_queued is not None and count_queued(tx) >= most_queued:
             raise QueueFull(f"{most_queued} runs are already queued. Try again later.")
         runs.create(tx, spec, "queued", engine)
         return None
