@@ -230,11 +230,12 @@ async def test_cancelling_ends_every_span_and_keeps_no_run(lab, spans, store):
 
 async def test_a_tool_that_is_cut_off_gives_the_caller_its_span_back(lab, spans):
     async def look() -> str:
+        scope.cancel()
         await asyncio.Event().wait()
 
     user = with_tool(lab, look)["sender"]
     with spans.tracer.start_as_current_span("request") as request:
-        with anyio.move_on_after(0.05):
+        with anyio.CancelScope() as scope:
             await user.a_execute_function({"name": "look", "arguments": "{}"})
         assert trace.get_current_span() is request
     assert spans.statuses("execute_tool") == ["cancelled"]

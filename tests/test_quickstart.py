@@ -86,7 +86,8 @@ async def test_a_real_model_answers_the_queue(local_model):  # noqa: F811
     model = {"model": "small", "base_url": local_model, "api_key": "none", "price": [0, 0], "max_tokens": 24}
     queue = [chat | {"silent": True} for chat in advice.queue({}, model)]
     Path(".agentflow").mkdir()
-    results = await agentflow.a_initiate_chats(queue, store=".agentflow/runs.db")
+    # The server batches requests that happen to overlap, and a batch can change the words.
+    results = await agentflow.a_initiate_chats(queue, store=".agentflow/runs.db", max_concurrency=1)
     assert [(chat_id, result.status) for chat_id, result in results.items()] == [(name, "done") for name in CHATS]
     assert all(results[name].summary in contents(results["draft"])[0] for name in advice.ANGLES)
     assert re.search("cycl|driv|bik", results["draft"].summary.lower())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import anyio
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
@@ -172,7 +172,9 @@ def test_a_key_ignores_order_and_follows_a_schema():
 
 
 @given(st.text(st.characters()))
+@example("\ud83d" + "\ude42")
 def test_any_text_survives_an_entry(text):
+    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")  # to JSON, two halves are the whole
     assert decode(encode(replace(reply(), message={"content": text}))).message == {"content": text}
 
 

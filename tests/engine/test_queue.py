@@ -106,8 +106,9 @@ def test_a_timeout_ends_a_sync_chat_whose_tool_hangs(lab):
     release.set()
 
 
-async def test_cancelling_leaves_no_task_or_thread_and_marks_the_run(lab):
-    tasks = asyncio.all_tasks()
+async def test_cancelling_leaves_no_task_or_thread_and_marks_the_run(lab, monkeypatch):
+    monkeypatch.setattr("agentflow._engine.lifecycle.LAST_EVENTS_SECONDS", 60)
+    tasks, threads = asyncio.all_tasks(), set(threading.enumerate())
     queue = [entry(lab.plain("user"), lab.bot("bot", lab.hang), chat_id=n) for n in range(5)]
     events = []
     run = asyncio.create_task(a_initiate_chats(queue, store="runs.db", run_id="r", on_event=events.append))
@@ -116,7 +117,7 @@ async def test_cancelling_leaves_no_task_or_thread_and_marks_the_run(lab):
     await asyncio.wait([run])
     assert run.cancelled()
     assert asyncio.all_tasks() == tasks
-    await eventually(lambda: not [t for t in threading.enumerate() if t.name.startswith("agentflow")])
+    await eventually(lambda: not [t for t in set(threading.enumerate()) - threads if t.name.startswith("agentflow")])
     assert (events[-1].type, events[-1].status) == ("run_ended", "cancelled")
     stored = await agentflow.Store("runs.db").load("r")
     assert (stored.status, len(stored.possibly_billed)) == ("cancelled", 5)

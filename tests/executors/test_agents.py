@@ -5,6 +5,7 @@ import pytest
 import agentflow
 from agentflow.coding import LocalCommandLineCodeExecutor
 from tests.executors.test_processes import HANGS, all_ended
+from tests.support.clock import skip_ahead
 from tests.support.lab import contents, entry
 
 pytestmark = pytest.mark.anyio
@@ -37,10 +38,11 @@ def test_tenants_do_not_share_the_default_folder(lab, sandbox):
         assert [result.summary for result in results] == [SUCCEEDED + "\n1\n", SUCCEEDED + "\n2\n"]
 
 
-def test_a_chats_timeout_ends_the_code(lab):
+def test_a_chats_timeout_ends_the_code(lab, monkeypatch):
+    skip_ahead(monkeypatch, 30, once=Path("work/ready").exists)
     runner = lab.plain("runner", code_execution_config={"executor": LocalCommandLineCodeExecutor(work_dir="work")})
     with pytest.raises(TimeoutError):
-        agentflow.initiate_chats([entry(lab.plain("user"), runner, fenced("python", HANGS), timeout=2)])
+        agentflow.initiate_chats([entry(lab.plain("user"), runner, fenced("python", HANGS), timeout=30)])
     assert all_ended()
 
 

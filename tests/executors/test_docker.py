@@ -7,6 +7,7 @@ import pytest
 from agentflow._services.executors import CodeRunner
 from agentflow.code_utils import execute_code, is_docker_running
 from agentflow.coding import CodeBlock, DockerCommandLineCodeExecutor
+from tests.support.clock import skip_ahead
 from tests.support.lab import eventually
 
 
@@ -26,9 +27,10 @@ def test_one_container_serves_all_blocks(docker, tmp_path):
     assert [call[0] for call in docker.calls() if "box" in call] == ["run", "exec", "exec", "restart", "stop"]
 
 
-def test_a_timeout_restarts_the_container(docker):
-    with DockerCommandLineCodeExecutor(container_name="box", timeout=2) as executor:
-        assert shell(executor, "echo begun; sleep 60") == (124, "begun\n\nTimeout")
+def test_a_timeout_restarts_the_container(docker, monkeypatch):
+    skip_ahead(monkeypatch, 30, once=Path("ready").exists)
+    with DockerCommandLineCodeExecutor(container_name="box", timeout=30, work_dir=".") as executor:
+        assert shell(executor, "echo begun; touch ready; sleep 60") == (124, "begun\n\nTimeout")
         assert docker.calls()[-1] == ["restart", "-t", "0", "box"]
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from agentflow._services.executors import CodeRunner
 from agentflow._services.executors.processes import MAX_OUTPUT, run_process
+from tests.support.clock import skip_ahead
 from tests.support.lab import eventually
 
 pytestmark = pytest.mark.anyio
@@ -19,14 +20,17 @@ DAEMON = """
 import fcntl, os, time
 lock = open("lock", "w")
 fcntl.flock(lock, fcntl.LOCK_EX)
+script_ended, script = os.pipe()
 if os.fork() == 0:
     os.setsid()
     if os.fork():
         os._exit(0)
+    os.close(script)
+    os.read(script_ended, 1)
     open("ready", "w").close()
     time.sleep(60)
 """
-HANGS = DAEMON + "time.sleep(60)"
+HANGS = DAEMON + "os.close(script); time.sleep(60)"
 
 
 def all_ended():
@@ -47,14 +51,16 @@ async def cancel_when_ready(config):
         group.cancel_scope.cancel()
 
 
-async def test_a_timeout_ends_the_tree(place):
-    assert await CodeRunner(place | {"timeout": 2}).run([("python", HANGS)], workspace=None) == (1, "\nTimeout")
+async def test_a_timeout_ends_the_tree(place, monkeypatch):
+    skip_ahead(monkeypatch, 30, once=Path("work/ready").exists)
+    assert await CodeRunner(place | {"timeout": 30}).run([("python", HANGS)], workspace=None) == (1, "\nTimeout")
     assert all_ended()
 
 
-async def test_a_timeout_ends_a_daemon_that_outlives_the_script():
+async def test_a_timeout_ends_a_daemon_that_outlives_the_script(monkeypatch):
+    skip_ahead(monkeypatch, 30, once=Path("work/ready").exists)
     Path("work").mkdir()
-    assert (await run_process([sys.executable, "-c", DAEMON], timeout=2, folder=Path("work"))).exit_code is None
+    assert (await run_process([sys.executable, "-c", DAEMON], timeout=30, folder=Path("work"))).exit_code is None
     assert all_ended()
 
 

@@ -6,7 +6,8 @@ from agentflow._values.errors import ContextOverflow
 from tests.models.calling import ADD, Watcher, ask, with_results
 from tests.support.local_model import local_model  # noqa: F401
 
-pytestmark = [pytest.mark.anyio, pytest.mark.real_model]
+# The first test's time includes downloading and converting the model.
+pytestmark = [pytest.mark.anyio, pytest.mark.real_model, pytest.mark.timeout(900)]
 QUESTION = [{"role": "user", "name": "ann", "content": "What is the capital of France?"}]
 
 

@@ -19,6 +19,7 @@ from agentflow._values.errors import (
 )
 from tests.models.calling import ADD, AT_ONCE, HI, Watcher, ask, error, with_results
 from tests.models.vendors import NATIVE_APIS, Raw, Said, Vendor
+from tests.support.clock import skip_ahead
 from tests.support.lab import eventually
 
 pytestmark = pytest.mark.anyio
@@ -130,11 +131,18 @@ async def test_a_reply_that_stalls_or_never_ends(limits, then, kind, words):
     assert watcher.log == ["starting", "possibly billed"]
 
 
-@pytest.mark.parametrize(("timeout", "for_the_body"), [(60, 0.1), (0.5, 60)])
+@pytest.mark.parametrize(("timeout", "for_the_body"), [(600, 30), (30, 600)])
 async def test_an_errors_status_stands_though_its_body_stalls(monkeypatch, timeout, for_the_body):
+    def stalling():
+        yield b'{"error":'
+        sent.append(True)
+        vendor.closing.wait()
+
+    sent = []
     monkeypatch.setattr(exchange, "ERROR_BODY_SECONDS", for_the_body)
+    skip_ahead(monkeypatch, 30, once=lambda: sent)
     with Vendor("openai") as vendor, pytest.raises(ModelAccessDenied):
-        vendor.otherwise = Raw(dripping(vendor, b'{"error":'), 401)
+        vendor.otherwise = Raw(stalling(), 401)
         await ask(vendor.config(timeout=timeout))
     assert len(vendor.seen) == 1
 
@@ -176,7 +184,8 @@ async def test_under_a_budget_missing_usage_counts_as_all_that_was_reserved(usag
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (watcher.quotes[0].input_tokens, 900)
 
 
-async def test_a_connection_found_closed_gets_one_retry_for_free():
+async def test_a_connection_found_closed_gets_one_retry_for_free(monkeypatch):
+    monkeypatch.setattr(exchange, "STALE_SECONDS", 60)
     with Vendor("openai", None, "back", None, None) as vendor:
         assert (await ask(vendor.config(max_retries=0))).message["content"] == "back"
         with pytest.raises(ModelUnavailable, match="connection broke"):

@@ -8,8 +8,8 @@ import pytest
 
 import agentflow
 from agentflow._runtime import attempt
-from tests.runtime.test_behaviour import single
-from tests.support.lab import entry, eventually, tool_calls
+from tests.runtime.test_behaviour import pay_then_thank, single
+from tests.support.lab import entry, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -72,9 +72,11 @@ async def test_restarts_are_no_crashes_and_resuming_a_run_that_was_taken_over_do
 
 
 async def test_a_draining_runtime_leaves_a_tool_for_the_next(lab, make_runtime):
-    user, bot, leaving, payments = lab.plain("user"), lab.bot("bot", tool_calls(("pay", {}))), asyncio.Event(), []
+    user, bot, leaving, payments = lab.plain("user"), lab.bot("bot", pay_then_thank), asyncio.Event(), []
+    begun = asyncio.Event()
 
     async def message(*_):
+        begun.set()
         await leaving.wait()
         return "hi"
 
@@ -86,6 +88,7 @@ async def test_a_draining_runtime_leaves_a_tool_for_the_next(lab, make_runtime):
     flows = {"f": [entry(user, bot, message, max_turns=2)]}
     async with make_runtime(flows, drain_timeout=1) as runtime:
         run = await runtime.start("f", run_id="r")
+        await begun.wait()
         leaving.set()
     assert (payments, await run.status()) == ([], "crashed")
     async with make_runtime(flows) as runtime:

@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 import agentflow
+from tests.runtime.test_behaviour import parked
 from tests.support.lab import contents, entry, eventually, tool_calls
 
 pytestmark = pytest.mark.anyio
@@ -15,10 +16,10 @@ def person(lab, name="boss"):
     return lab.plain(name, human_input_mode="ALWAYS")
 
 
-async def answer_next(run, text, *, parked=False):
+async def answer_next(run, text, *, once_parked=False):
     [question] = await eventually(run.questions)
-    while parked and await run.status() != "waiting":
-        await asyncio.sleep(0.01)
+    if once_parked:
+        await parked(run)
     await run.answer(question.id, text)
     return question
 
@@ -29,7 +30,7 @@ async def test_an_answer_does_not_retry_a_failed_chat_but_resume_does(lab, make_
     async with make_runtime({"flow": flow}, on_error="continue") as runtime:
         run = await runtime.start("flow")
         for text in ("one", "two"):
-            await answer_next(run, text, parked=True)
+            await answer_next(run, text, once_parked=True)
         assert isinstance((await run.result())["bad"].error, agentflow.ModelError)
         assert lab.calls == 1
         await run.resume()
@@ -77,7 +78,7 @@ async def test_an_answer_to_a_question_that_has_changed_is_never_dropped_silentl
     flow = [entry(lab.plain("lead"), person(lab), lambda *_: f"approve at {next(clock)}?")]
     async with make_runtime({"flow": flow}, on_change=on_change) as runtime:
         run = await runtime.start("flow")
-        await answer_next(run, "yes", parked=True)
+        await answer_next(run, "yes", once_parked=True)
         if on_change == "keep":
             assert (await run.result())[0].summary == "yes"
         else:
@@ -97,5 +98,5 @@ async def test_a_question_inside_an_idempotent_tool_survives_a_restart(lab, make
         await eventually((await runtime.start("flow", run_id="r")).questions)
     async with make_runtime(flows) as runtime:
         run = await runtime.get("r")
-        await answer_next(run, "yes", parked=True)
+        await answer_next(run, "yes", once_parked=True)
         assert (await run.result())[0].summary == "bot(yes)"

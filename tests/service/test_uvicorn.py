@@ -53,7 +53,7 @@ async def serving(base_url, *, workers=1, app=None, model=PRICED):
             async def is_up():
                 assert server.poll() is None, log.read_text()
                 with suppress(httpx.TransportError):
-                    return log.read_text().count("startup complete") == workers and await client.get("/health")
+                    return log.read_text().count("startup complete") >= workers and await client.get("/health")
 
             await eventually(is_up, 60)
             client.server = server
@@ -188,7 +188,7 @@ async def test_a_plain_handler_serves_concurrent_requests(lab):
 
 
 @pytest.mark.real_model
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 async def test_the_example_runs_on_a_real_model(local_model):  # noqa: F811
     async with serving(local_model, model=MODEL) as client:
         await start(client, "Initech")

@@ -96,7 +96,8 @@ class Lab:
 
     @property
     def calls(self):
-        return sum(len(seen) for seen in self.requests.values())
+        with self._lock:
+            return sum(len(seen) for seen in self.requests.values())
 
     def reply_to(self, request):
         model = request["model"]

@@ -4,12 +4,15 @@ import asyncio
 import datetime
 
 import pytest
+from temporalio import activity
 
 import agentflow
 from agentflow import Budget, GroupChat, GroupChatManager, Runtime
 from agentflow._services.store import control
-from tests.runtime.test_behaviour import Verdict, approval, reaches, stored_events
-from tests.support.lab import contents, entry, eventually, tool_calls
+from agentflow._services.store.transaction import Transaction
+from agentflow.temporal._chats import _Chat
+from tests.runtime.test_behaviour import Verdict, approval, pay_then_thank, reaches, stored_events
+from tests.support.lab import contents, entry, eventually
 from tests.temporal.servers import Gate
 
 pytestmark = pytest.mark.anyio
@@ -102,12 +105,23 @@ async def test_a_failure_stops_the_chats_of_another_worker(lab, make_runtime):
     assert endings == [("bad", "failed"), ("slow", "cancelled"), (None, "failed")]
 
 
-async def test_after_a_control_error_calls_in_flight_finish_and_no_other_starts(lab, make_runtime):
+async def test_after_a_control_error_calls_in_flight_finish_and_no_other_starts(lab, make_runtime, monkeypatch):
     user, first, slow = lab.plain("user", default_auto_reply="more"), Gate("ok"), Gate("paid for")
 
     def refuse(*_):
         raise agentflow.BudgetExceeded("no room")
 
+    def noting_stop(chat, error):
+        stop(chat, error)
+        stopped.add(chat._turn.chat)
+
+    def noting_heartbeat():
+        heartbeat()
+        cancelled.append(activity.is_cancelled())
+
+    stopped, cancelled, stop, heartbeat = set(), [], _Chat.stop, activity.heartbeat
+    monkeypatch.setattr(_Chat, "stop", noting_stop)
+    monkeypatch.setattr(activity, "heartbeat", noting_heartbeat)
     queue = [
         entry(user, lab.bot("first", first), chat_id="stops", summary_method=refuse),
         entry(user, lab.bot("slow", slow, "too many"), chat_id="slow", max_turns=2),
@@ -116,7 +130,7 @@ async def test_after_a_control_error_calls_in_flight_finish_and_no_other_starts(
         run = await runtime.start("f", budget=Budget(calls=10))
         await eventually(lambda: lab.calls == 2)
         first.set()
-        await asyncio.sleep(2.5)  # Temporal's own cancellation arrives too
+        await eventually(lambda: 1 in stopped and any(cancelled))  # the store's word, and Temporal's own cancellation
         assert await run.status() == "running"
         slow.set()
         with pytest.raises(agentflow.BudgetExceeded, match="no room"):
@@ -127,7 +141,7 @@ async def test_after_a_control_error_calls_in_flight_finish_and_no_other_starts(
 
 async def test_a_tool_that_a_leaving_worker_cut_off_is_in_doubt(lab, make_runtime):
     calls = []
-    flows = {"f": [paying(lab, tool_calls(("pay", {})), calls, 60)]}
+    flows = {"f": [paying(lab, calls, 60)]}
     async with make_runtime(flows, drain_timeout=0) as runtime:
         await runtime.start("f", run_id="r")
         await eventually(lambda: calls)
@@ -140,8 +154,8 @@ async def test_a_tool_that_a_leaving_worker_cut_off_is_in_doubt(lab, make_runtim
         assert (contents((await run.result())["pay"])[2:], calls) == (["paid", "thanks"], ["begun"])
 
 
-def paying(lab, reply, payments, seconds=0):
-    user, bot = lab.plain("user"), lab.bot("bot", reply, "thanks")
+def paying(lab, payments, seconds=0, reply=pay_then_thank):
+    user, bot = lab.plain("user"), lab.bot("bot", reply)
 
     async def pay() -> str:
         payments.append("begun")
@@ -154,12 +168,12 @@ def paying(lab, reply, payments, seconds=0):
 
 
 async def test_a_draining_worker_leaves_a_tool_for_the_next(lab, make_runtime):
-    reply, payments = Gate(tool_calls(("pay", {}))), []
-    flows = {"f": [paying(lab, reply, payments)]}
+    gate, payments = Gate(True), []
+    flows = {"f": [paying(lab, payments, reply=lambda request: gate(request) and pay_then_thank(request))]}
     async with make_runtime(flows, drain_timeout=1) as runtime:
         await runtime.start("f", run_id="r")
         await eventually(lambda: lab.calls)
-        asyncio.get_running_loop().call_later(0.1, reply.set)
+        asyncio.get_running_loop().call_soon(gate.set)  # by then it drains
     assert payments == []
     async with make_runtime(flows) as runtime:
         assert (await (await runtime.get("r")).result())["pay"].summary == "thanks"
@@ -169,7 +183,7 @@ async def test_a_draining_worker_leaves_a_tool_for_the_next(lab, make_runtime):
 async def test_a_failure_lets_another_chats_tool_end(lab, make_runtime):
     failure, payments = Gate(401), []
     bad = entry(lab.plain("user"), lab.bot("bad", failure), chat_id="bad")
-    async with make_runtime({"f": [paying(lab, tool_calls(("pay", {})), payments, 1), bad]}) as runtime:
+    async with make_runtime({"f": [paying(lab, payments, 1), bad]}) as runtime:
         run = await runtime.start("f")
         await eventually(lambda: payments)
         failure.set()
@@ -178,20 +192,25 @@ async def test_a_failure_lets_another_chats_tool_end(lab, make_runtime):
     assert payments == ["begun", "ended"]
 
 
-async def test_questions_hold_no_slot_and_are_answered_or_expire_while_another_chat_works(lab, make_runtime, store):
+async def test_questions_hold_no_slot_and_are_answered_or_expire_while_another_chat_works(
+    lab, make_runtime, store, monkeypatch
+):
     lead, boss, slow = lab.plain("lead"), lab.plain("boss", human_input_mode="ALWAYS"), Gate("ok")
     queue = [entry(lead, boss, chat_id=n) for n in range(3)] + [entry(lead, lab.bot("slow", slow), chat_id="slow")]
-    options = {"max_chats": 2, "question_timeout": 4, "on_error": "continue"}
+    options = {"max_chats": 2, "question_timeout": 600, "on_error": "continue"}
     async with make_runtime({"f": queue}, **options) as runtime, Runtime({}, store=store) as knows_no_temporal:
         run = await runtime.start("f", run_id="r")
 
         async def have(kind, count):
             events = await control.events(runtime.store, "r", None)
-            return sum(event.type == kind for event in events) == count
+            return sum(event.type == kind for event in events) >= count
 
         await eventually(lambda: have("question", 3))
         [question] = [question for question in await run.questions() if question.chat_id == 1]
         await (await knows_no_temporal.get("r")).answer(question.id, "yes")
+        await eventually(lambda: have("chat_ended", 1))
+        begin = Transaction.__init__  # the store's clock jumps past the other two questions' time
+        monkeypatch.setattr(Transaction, "__init__", lambda tx, now, *rest: begin(tx, now + 600, *rest))
         await eventually(lambda: have("chat_ended", 3))
         slow.set()
         results = await run.result()

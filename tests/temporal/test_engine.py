@@ -15,7 +15,7 @@ from temporalio.service import TLSConfig
 from agentflow import Budget, BudgetExceeded, ConfigError, RunChanged, Runtime, StoreError
 from agentflow.temporal import Temporal
 from agentflow.temporal._worker import working
-from tests.runtime.test_behaviour import approval, chain, reaches, single
+from tests.runtime.test_behaviour import approval, chain, parked, single
 from tests.support.lab import entry, eventually
 
 pytestmark = pytest.mark.anyio
@@ -165,7 +165,7 @@ async def test_a_worker_with_other_code_that_joins_midway_pays_for_nothing(lab, 
 @pytest.mark.parametrize("changed", [0, 2])
 async def test_a_waiting_run_goes_on_in_new_code_unless_its_record_differs(lab, make_runtime, changed):
     async with make_runtime(approval(lab)) as runtime:
-        await reaches(await runtime.start("report", run_id="r"), "waiting")
+        await parked(await runtime.start("report", run_id="r"))
     flows = approval(lab)
     flows["report"][changed]["message"] = "reworded"
     async with make_runtime(flows) as runtime:
@@ -193,7 +193,7 @@ async def test_a_runs_own_budget_outlasts_a_worker_with_other_defaults(lab, make
 async def test_workers_take_on_the_runs_that_the_local_engine_left(lab, store, make_runtime):
     flows = approval(lab) | single(lab, lab.hang, "done")
     async with Runtime(flows, store=store, drain_timeout=0) as local:
-        await reaches(await local.start("report", run_id="waiting"), "waiting")
+        await parked(await local.start("report", run_id="waiting"))
         await local.start("one", run_id="cut off")
         await eventually(lambda: lab.calls == 2)
     async with make_runtime(flows) as runtime:

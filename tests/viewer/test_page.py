@@ -90,6 +90,7 @@ async def test_the_critical_path_follows_the_prerequisite_that_ended_last(lab):
     ]
     async with viewing() as page:
         running = asyncio.ensure_future(agentflow.a_initiate_chats(queue, store="runs.db"))
+        await expect(figure(page, "Chats done")).to_have_text("2 / 4")  # until then, both 1 and "1" are running
         await node(page, "1, running").click()
         await expect(page.locator(".message .text")).to_have_count(1)
         gate.set()
@@ -164,6 +165,7 @@ async def test_the_inbox_answers_and_rejects_and_keeps_what_is_typed(lab):
         await page.keyboard.type("shorter")
         await page.keyboard.press("Enter")
         assert (await asking.result())[0].human_input == ["make it shorter"]
+        await expect(page.locator(".question")).to_have_count(1)  # or the other could move up during the click
         await page.get_by_label("Reason, if you reject it").fill("yes")
         await page.get_by_role("button", name="Reject").click()
         assert ((await paying.result())[0].human_input, paid) == (["no: yes"], [])
