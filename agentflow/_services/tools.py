@@ -9,18 +9,18 @@ import typing
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum
 from functools import cached_property, update_wrapper
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from .._values.calls import CUT_OFF
 from .._values.results import ChatId
+from .tool_values import for_either_style
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-_SCALARS = (bool, int, float, str)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,7 @@ class Tool:
         """Keywords for the function. A `ValueError` says all that the model must mend."""
         known = {n: p for n, p in self._parameters.items() if p.kind not in _VARIADIC and n != self.context_parameter}
         takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
-        faults = [f"{name} is missing" for name, p in known.items() if p.default is p.empty and name not in arguments]
+        faults = [f"{name} is missing" for name, p in known.items() if is_required(p) and name not in arguments]
         keywords = {}
         for name, given in arguments.items():
             if name not in known and not takes_any:
@@ -78,17 +78,19 @@ class Tool:
             try:
                 keywords[name] = self._converted(name, given)
             except ValidationError as error:
-                if given is not None or known[name].default is inspect.Parameter.empty:  # null means the default
+                if given is not None or is_required(known[name]):  # null means the default
                     faults += [f"{'.'.join(map(str, (name, *e['loc'])))}: {e['msg']}" for e in error.errors()[:5]]
         if faults:
             raise ValueError(f"the arguments are not valid: {'; '.join(faults)}.")
+        for name, p in known.items():
+            if isinstance(p.default, FieldInfo) and name not in keywords:
+                keywords[name] = p.default.get_default(call_default_factory=True, validated_data=keywords)
         return keywords
 
     def converted(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self._converted(name, given) for name, given in keywords.items()}
 
     def _converted(self, name: str, given: Any) -> Any:
-        """As in AutoGen, only a parameter that is a model gets an object. Any other gets JSON's own kinds of value."""
         adapter = self._adapters.get(name)
         if adapter is None:
             return given
@@ -101,7 +103,7 @@ class Tool:
                 value, given = adapter.validate_json(given), json.loads(given)
             except (ValueError, RecursionError):
                 raise error from None
-        return value if _is_model(self._parameters[name].annotation) else _mended(given, value)
+        return value if _is_model(self._parameters[name].annotation) else for_either_style(given, value)
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -113,7 +115,7 @@ class Tool:
     @cached_property
     def _adapters(self) -> dict[str, TypeAdapter[Any] | None]:
         parameters = self._parameters.values() if self._typed else ()
-        return {p.name: _adapter(p.annotation) for p in parameters if p.kind not in _VARIADIC}
+        return {p.name: _adapter(hint_of(p)) for p in parameters if p.kind not in _VARIADIC}
 
 
 def _is_model(annotation: Any) -> bool:
@@ -122,17 +124,17 @@ def _is_model(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, BaseModel)
 
 
-def _mended(given: Any, valid: Any) -> Any:
-    """`given`, but with each scalar of the wrong kind, such as "3" for an int, replaced by its validated value."""
-    if isinstance(given, dict):
-        fields = valid if isinstance(valid, Mapping) else getattr(valid, "__dict__", {})
-        return {key: _mended(item, fields.get(key, item)) for key, item in given.items()}
-    if isinstance(given, list):
-        is_aligned = isinstance(valid, list | tuple) and len(valid) == len(given)
-        return list(map(_mended, given, valid)) if is_aligned else given
-    valid = valid.value if isinstance(valid, Enum) else valid
-    is_right = type(given) is type(valid) or (type(given) is int and type(valid) is float)
-    return valid if type(given) in _SCALARS and type(valid) in _SCALARS and not is_right else given
+def hint_of(parameter: inspect.Parameter) -> Any:
+    """Its annotation, with the limits of a default such as `Field(3, gt=0)`."""
+    limits = parameter.default.metadata if isinstance(parameter.default, FieldInfo) else ()
+    if not limits or parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
+        return parameter.annotation
+    return typing.Annotated[parameter.annotation, *limits]
+
+
+def is_required(parameter: inspect.Parameter) -> bool:
+    default = parameter.default
+    return default.is_required() if isinstance(default, FieldInfo) else default is parameter.empty
 
 
 def _adapter(annotation: Any) -> TypeAdapter[Any] | None:
