@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
@@ -18,7 +19,7 @@ NO_REPLY: Reply = (False, None)
 PLACEHOLDER = "_placeholder"
 """Marks the stock `a_` entries. They only keep AutoGen's positions: their plain twins do the work."""
 MODEL_REPLY = "generate_oai_reply"
-"""The one stock reply function whose override AutoGen calls unregistered, and only in async chats."""
+"""AutoGen calls an unregistered override of this in async chats alone. We never do, so we say so there."""
 
 _stock_replies: dict[int, Stock] = {}
 
@@ -61,17 +62,19 @@ def _try(agent: Participant, entry: ReplyEntry, messages: list[Message], sender:
     stock = _stock_replies.get(id(function))
     if stock is None:
         return call_user(function, agent, messages=messages, sender=sender, config=config)
-    if stock.__name__ == MODEL_REPLY and current().is_async and (method := own_method(agent, MODEL_REPLY)):
-        return _override_or_stock(method, stock, agent, messages, sender, config)
+    if stock.__name__ == MODEL_REPLY and current().is_async and own_method(agent, MODEL_REPLY):
+        _warn_if_unregistered(agent)
     return stock(agent, messages, sender, config)
 
 
-async def _override_or_stock(
-    method: Callable[..., Any], stock: Stock, agent: Participant, messages: list[Message], sender: Any, config: Any
-) -> Any:
-    outcome = await call_user(method, messages=messages, sender=sender, config=config)
-    declines = isinstance(outcome, (tuple, list)) and len(outcome) == 2 and not outcome[0]
-    return await stock(agent, messages, sender, config) if declines else outcome
+def _warn_if_unregistered(agent: Participant) -> None:
+    functions = (entry["reply_func"] for entry in agent._live_settings.reply_entries)
+    if not any(getattr(f, "__name__", None) == MODEL_REPLY and id(f) not in _stock_replies for f in functions):
+        warnings.warn(
+            f"The `{MODEL_REPLY}` of {agent.name!r} is not called, as in a sync chat. "
+            f"To use it, pass it to replace_reply_func(ConversableAgent.{MODEL_REPLY}, ...).",
+            stacklevel=1,
+        )
 
 
 def _default_reply(agent: Participant) -> Any:

@@ -66,19 +66,30 @@ STOCK_REPLIES = ["check_termination_and_human_reply", "generate_tool_calls_reply
 
 
 @pytest.mark.parametrize("patched", [False, True])
-async def test_of_unregistered_reply_functions_only_an_async_chats_generate_oai_reply_is_called(lab, patched):
+async def test_unregistered_reply_functions_are_called_in_neither_kind_of_chat(lab, patched):
     calls, user = [], lab.plain("user")
     names = [*STOCK_REPLIES, *(f"a_{name}" for name in STOCK_REPLIES)]
     bot = bot_with(lab, {name: spying(name, calls) for name in names}, patched=patched)
     assert (user.initiate_chat(bot, message="hi", max_turns=1).summary, calls) == ("bot(hi)", [])
-    result = await user.a_initiate_chat(bot, message="hi", max_turns=1)
-    assert (result.summary, calls, lab.calls) == ("bot(hi)", ["generate_oai_reply"], 2)
+    with pytest.warns(UserWarning, match="`generate_oai_reply` of 'bot' is not called"):
+        result = await user.a_initiate_chat(bot, message="hi", max_turns=1)
+    assert (result.summary, calls, lab.calls) == ("bot(hi)", [], 2)
 
 
-async def test_the_model_answers_when_an_override_of_generate_oai_reply_declines(lab):
-    bot = bot_with(lab, {"generate_oai_reply": lambda self, messages, sender, config: (False, None)})
-    assert (await lab.plain("user").a_initiate_chat(bot, message="hi", max_turns=1)).summary == "bot(hi)"
-    assert await bot.a_generate_oai_reply([{"role": "user", "content": "hi"}]) == (False, None)
+@pytest.mark.parametrize(("outcome", "summary"), [((True, "own"), "own"), ((False, None), "bot(hi)")])
+async def test_a_registered_generate_oai_reply_is_called_once_in_both_kinds_of_chat(lab, outcome, summary):
+    calls, user = [], lab.plain("user")
+
+    def generate_oai_reply(self, messages, sender, config):
+        calls.append(messages[-1]["content"])
+        return outcome
+
+    bot = bot_with(lab, {"generate_oai_reply": generate_oai_reply})
+    bot.register_reply(user, generate_oai_reply)
+    assert user.initiate_chat(bot, message="hi", max_turns=1).summary == summary
+    assert (await user.a_initiate_chat(bot, message="hi", max_turns=1)).summary == summary
+    assert calls == ["hi", "hi"]
+    assert await bot.a_generate_oai_reply([{"role": "user", "content": "hi"}]) == outcome
 
 
 def test_a_long_chat_through_overrides_does_not_recurse(lab):
