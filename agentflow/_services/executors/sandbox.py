@@ -14,6 +14,9 @@ from .command_line import CommandLineExecutor, script_command
 from .processes import Finished, run_process
 
 WORKSPACE = "/workspace"
+MAX_FILE_BYTES = 4 << 30
+LEAST_MEMORY_BYTES = 4 << 30
+"""Threads and numpy reserve far more than they use, and what is reserved counts."""
 
 _ISOLATION = "--unshare-all --die-with-parent --new-session --cap-drop ALL --proc /proc --dev /dev --tmpfs /tmp"
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/etc/fonts")
@@ -49,10 +52,27 @@ async def sandbox_problem() -> str | None:
 
 async def run_in_sandbox(language: str, folder: Path, script: str, timeout: float, network: bool = False) -> Finished:
     command = [shutil.which("bwrap") or "bwrap", *_options(network), "--bind", str(folder), WORKSPACE]
-    command += ["--remount-ro", "/", "--chdir", WORKSPACE, "--", *script_command(language, script, sys.executable)]
+    command += ["--remount-ro", "/", "--chdir", WORKSPACE, "--", *_limited()]
+    command += script_command(language, script, sys.executable)
     # Not --clearenv: the code could still read bwrap's own environment in /proc.
     environment = {"PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp"}
     return await run_process(command, timeout=timeout, environment={**environment, "LANG": "C.UTF-8"})
+
+
+def _limited() -> list[str]:
+    """A shell that lowers the limits, never raises one, and becomes the command. It counts in KiB and half KiB."""
+    import resource
+
+    limits = (("-d", resource.RLIMIT_DATA, memory_limit(), 1024), ("-f", resource.RLIMIT_FSIZE, MAX_FILE_BYTES, 512))
+    steps = []
+    for flag, kind, most, unit in limits:
+        inherited, _ = resource.getrlimit(kind)
+        steps.append(f"ulimit {flag} {(most if inherited == resource.RLIM_INFINITY else min(most, inherited)) // unit}")
+    return ["/bin/sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh"]
+
+
+def memory_limit() -> int:
+    return max(LEAST_MEMORY_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
 
 
 def _options(network: bool) -> list[str]:
