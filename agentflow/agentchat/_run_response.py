@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import asyncio
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from functools import cached_property
+from queue import SimpleQueue
 from typing import Any
 from uuid import uuid4
 
 from .._engine.model_replies import lending_tools
+from .._services.bridge import call
+from .._services.iostream import IOStream
 from .._values.errors import ConfigError
 from .._values.messages import Message, copied, text_of
 from .._values.results import ChatResult
 from .._values.usage import Cost
+from ._run_events import AsyncRequest, Handed, Relay, Request, RunEvent, event
 from ._tooling import plain_schema_of
 from .conversable_agent import ConversableAgent
 
@@ -21,7 +30,9 @@ class _Response:
         self, agent: ConversableAgent, recipient: ConversableAgent | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self.uuid = uuid4()
+        self._has_begun = False
         self._result: ChatResult | None = None
+        self._error: BaseException | None = None
         executor_kwargs, tools = kwargs.pop("executor_kwargs", None) or {}, kwargs.pop("tools", None) or ()
         asks, msg_to = kwargs.pop("user_input", False), kwargs.pop("msg_to", "agent")
         lent = [tools] if callable(tools) else list(tools)
@@ -45,26 +56,80 @@ class _Response:
         try:
             with lending_tools(agent, self._schemas):
                 yield
+        except BaseException as error:
+            self._error = error
+            raise
         finally:
             if user is not None and settings.stand_in is not user:
                 if settings.stand_in in agent.chat_messages:
                     del agent.chat_messages[settings.stand_in]
                 settings.stand_in = user
 
-    @property
-    def events(self) -> Any:
-        raise ConfigError("agentflow leaves out AG2's event stream. Call process(), or use initiate_chats(on_event=).")
+    def _begins(self) -> bool:
+        """True once: a chat that failed or was stopped is not paid for again."""
+        had_begun, self._has_begun = self._has_begun, True
+        return not had_begun
+
+    def _outcome(self) -> ChatResult:
+        if self._result is not None:
+            return self._result
+        if isinstance(self._error, Exception):
+            raise self._error
+        raise ConfigError("This chat has no result: it was stopped, or its `events` have not been read to the end.")
+
+    def _last_events(self) -> Iterator[RunEvent]:
+        if self._error is not None:
+            yield event("error", error=self._error)
+            raise self._error
+        result, sides = self._outcome(), {"sender": self._sender.name, "recipient": self._recipient.name}
+        yield event("termination", termination_reason=result.stop_reason, **sides)
+        ending = {"summary": result.summary, "cost": _cost_of(result), "last_speaker": _last_speaker(result)}
+        yield event("run_completion", history=result.chat_history, **ending)
 
 
 class RunResponse(_Response):
     def process(self, processor: Any = None) -> None:
-        self._finished()
+        if processor is None:
+            self._finished()
+        else:
+            processor.process(self)
 
     def _finished(self) -> ChatResult:
-        if self._result is None:
-            with self._running():
-                self._result = self._sender.initiate_chat(self._recipient, *self._args, **self._kwargs)
-        return self._result
+        if self._begins():
+            self._chat()
+        return self._outcome()
+
+    def _chat(self) -> None:
+        with self._running():
+            self._result = self._sender.initiate_chat(self._recipient, *self._args, **self._kwargs)
+
+    @property
+    def events(self) -> Iterator[RunEvent]:
+        if not self._begins():
+            return
+        inbox: SimpleQueue[Handed | None] = SimpleQueue()
+        relay = Relay(inbox.put, Request)
+
+        def chat() -> None:
+            with IOStream.set_default(relay), suppress(BaseException):  # `_last_events` raises it
+                self._chat()
+            inbox.put(None)
+
+        thread = threading.Thread(target=copy_context().run, args=(chat,), name="agentflow-run", daemon=True)
+        thread.start()
+        try:
+            while (handed := inbox.get()) is not None:
+                yield handed[0]
+                handed[1]()
+        except GeneratorExit:
+            relay.close()
+            if not sys.is_finalizing():
+                thread.join()
+            raise
+        finally:
+            relay.close()
+        thread.join()
+        yield from self._last_events()
 
     @property
     def messages(self) -> list[Message]:
@@ -84,14 +149,54 @@ class RunResponse(_Response):
 
 
 class AsyncRunResponse(_Response):
+    @cached_property
+    def _turn(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
     async def process(self, processor: Any = None) -> None:
-        await self._finished()
+        await (self._finished() if processor is None else call(processor.process, self))
 
     async def _finished(self) -> ChatResult:
-        if self._result is None:
-            with self._running():
-                self._result = await self._sender.a_initiate_chat(self._recipient, *self._args, **self._kwargs)
-        return self._result
+        async with self._turn:
+            if self._begins():
+                await self._chat()
+        return self._outcome()
+
+    async def _chat(self) -> None:
+        with self._running():
+            self._result = await self._sender.a_initiate_chat(self._recipient, *self._args, **self._kwargs)
+
+    @property
+    async def events(self) -> AsyncIterator[RunEvent]:
+        if not self._begins():
+            return
+        inbox: asyncio.Queue[Handed | None] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def put(handed: Handed | None) -> None:
+            loop.call_soon_threadsafe(inbox.put_nowait, handed)
+
+        relay = Relay(put, AsyncRequest)
+
+        async def chat() -> None:
+            try:
+                with IOStream.set_default(relay), suppress(Exception):  # `_last_events` raises it
+                    await self._chat()
+            finally:
+                put(None)
+
+        # Not a task group: its cancel scope would reach the reader, between two events.
+        task = asyncio.create_task(chat())
+        try:
+            while (handed := await inbox.get()) is not None:
+                yield handed[0]
+                handed[1]()
+        finally:
+            task.cancel()
+            relay.close()
+            await asyncio.wait([task])
+        for last in self._last_events():
+            yield last
 
     @property
     async def messages(self) -> list[Message]:

@@ -14,6 +14,7 @@ from ..._values.results import ChatId
 from ..bridge import line_of_work
 from ..iostream import IOStream
 from . import transcript
+from .listener import listener
 from .outputs import Output, OwnStream, prints_to_stdout, reads_the_keyboard
 from .screen import screen
 from .text import is_terminal, one_line, shown, takes_colour
@@ -69,6 +70,9 @@ class Console:
                 self._end_streaming()
 
     async def message(self, chat_id: ChatId, sender: str, recipient: str, message: Message) -> None:
+        if (taker := listener()) is not None:
+            await taker.message(sender, recipient, message)
+            return
         output = self._output()
         colour = output is screen and takes_colour(sys.stdout)
         head = transcript.heading(sender, recipient, colour=colour)
@@ -80,6 +84,9 @@ class Console:
         await output.print(transcript.labelled(chat_id, text, colour=colour) if self._parallel else text)
 
     async def next_speaker(self, chat_id: ChatId, name: str) -> None:
+        if (taker := listener()) is not None:
+            await taker.next_speaker(name)
+            return
         output, text = self._output(), f"\nNext speaker: {one_line(name)}\n"
         colour = output is screen and takes_colour(sys.stdout)
         await output.print(transcript.labelled(chat_id, text, colour=colour) if self._parallel else text)
@@ -87,6 +94,9 @@ class Console:
     async def token(self, chat_id: ChatId, text: str) -> None:
         """One call at a time is shown as it streams. Any other's reply is printed whole, as its message."""
         if self._parallel or not text:
+            return
+        if (taker := listener()) is not None:
+            await taker.token(text)
             return
         streamed, line = self._streamed, line_of_work()
         if streamed is None or streamed.has_ended:
@@ -106,6 +116,8 @@ class Console:
     async def ask(self, chat_id: ChatId | None, prompt: str) -> str:
         from . import keyboard
 
+        if (taker := listener()) is not None:
+            return await taker.ask(prompt)
         stream, prompt = IOStream.get_default(), shown(prompt)
         if self._parallel and chat_id is not None:
             prompt = transcript.labelled(chat_id, prompt)

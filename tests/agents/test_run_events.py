@@ -1,0 +1,162 @@
+"""The response of AG2's `run`. The kinds of event and their fields are those of its version 0.14.1."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import threading
+from contextlib import aclosing
+
+import pytest
+
+from agentflow import ConfigError, GroupChat, GroupChatManager, ModelError, RunCancelled
+from agentflow.io import IOStream
+from tests.support.lab import eventually, tool_calls
+
+pytestmark = pytest.mark.anyio
+
+ENDING = ["termination", "run_completion"]
+
+
+def weather(city: str) -> str:
+    """Today's weather."""
+    return f"sun in {city}"
+
+
+def kinds(events):
+    return [event.type for event in events]
+
+
+def test_events_take_the_place_of_printing(lab, capsys):
+    response = lab.bot("bot", tool_calls(("weather", {"city": "Oslo"}))).run(message="hi", tools=weather, max_turns=2)
+    events = list(response.events)
+    assert kinds(events) == ["text", "tool_call", "tool_response", "text", *ENDING]
+    opening, call, result, _, ending, completion = (event.content for event in events)
+    assert (opening.sender, opening.recipient, opening.content) == ("user", "bot", "hi")
+    assert (call.tool_calls[0].function.name, result.tool_responses[0].content) == ("weather", "sun in Oslo")
+    assert ending.termination_reason == "max_turns"
+    assert completion.summary == response.summary == "bot(sun in Oslo)"
+    assert (completion.history, completion.last_speaker) == (response.messages, "bot")
+    assert [json.loads(event.model_dump_json())["type"] for event in events] == kinds(events)
+    assert events[1].model_dump()["content"]["tool_calls"][0]["id"] == "call_0"
+    assert (list(response.events), lab.calls, capsys.readouterr().out) == ([], 2, "")
+    assert not any(request.get("stream") for request in lab.requests["bot"])
+    events[3].print()
+    assert "bot(sun in Oslo)" in capsys.readouterr().out
+
+
+def test_a_reader_answers_for_the_person(lab):
+    response, answers = lab.bot("bot").run(message="hi", user_input=True), ["more", "exit"]
+    for event in response.events:
+        if event.type == "input_request":
+            with pytest.raises(ConfigError, match="must be a str"):
+                event.content.respond(None)
+            event.content.respond(answers.pop(0))
+    assert [message["content"] for message in response.messages] == ["hi", "bot(hi)", "more", "bot(more)"]
+
+
+async def test_an_async_reader_may_answer_later(lab):
+    response, seen, answering = await lab.bot("bot").a_run(message="hi", user_input=True), [], []
+    async for event in response.events:
+        seen.append(event)
+        if event.type == "input_request":
+            answering.append(asyncio.create_task(event.content.respond("exit")))
+    assert kinds(seen) == ["text", "text", "input_request", *ENDING]
+    assert await response.summary == "bot(hi)"
+
+
+def test_a_group_and_a_streamed_reply(lab):
+    user, bot = lab.plain("user"), lab.plain("bot", llm_config=lab.config("bot", "abcdefgh") | {"stream": True})
+    manager = GroupChatManager(GroupChat([user, bot], max_round=2, speaker_selection_method="round_robin"))
+    events = list(user.run(manager, message="hi").events)
+    assert (events[1].type, events[1].content.speaker) == ("group_chat_run_chat", "bot")
+    assert "".join(event.content.content for event in events if event.type == "stream") == "abcdefgh"
+
+
+async def test_a_tool_may_print_and_ask_through_the_stream(lab):
+    def ask() -> str:
+        IOStream.get_default().print("a", 1)
+        return IOStream.get_default().input("Which?")
+
+    response, printed = await lab.bot("bot", tool_calls(("ask", {}))).a_run(message="hi", tools=ask, max_turns=2), []
+    async for event in response.events:
+        if event.type == "print":
+            printed += event.content.objects
+        elif event.type == "input_request":
+            await event.content.respond(f"{event.content.prompt} This.")
+    assert (printed, await response.summary) == (["a", "1"], "bot(Which? This.)")
+
+
+@pytest.mark.parametrize(("last", "calls"), [("text", 0), ("input_request", 1)])
+def test_leaving_the_loop_stops_the_chat(lab, last, calls):
+    response = lab.bot("bot").run(message="hi", user_input=True)
+    for event in response.events:
+        with pytest.raises(ConfigError, match="not been read to the end"):
+            response.process()
+        if event.type == last:
+            break
+    assert "agentflow-run" not in [thread.name for thread in threading.enumerate()]
+    with pytest.raises(RunCancelled):
+        response.process()
+    assert lab.calls == calls
+
+
+async def test_cancelling_the_reader_stops_the_chat(lab):
+    response, before = await lab.bot("bot", lab.hang).a_run(message="hi"), asyncio.all_tasks()
+
+    async def read():
+        async with aclosing(response.events) as events:
+            return [event async for event in events]
+
+    reader = asyncio.create_task(read())
+    await eventually(lambda: lab.calls)
+    reader.cancel()
+    await asyncio.wait([reader])
+    assert reader.cancelled()
+    await eventually(lambda: asyncio.all_tasks() <= before)
+    with pytest.raises(ConfigError, match="was stopped"):
+        await response.summary
+
+
+def test_a_program_may_end_with_events_unread():
+    program = "import agentflow; events = agentflow.ConversableAgent('a').run(message='hi').events; next(events)"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
+async def test_a_failure_is_an_event_and_then_raised_and_the_chat_is_not_repeated(lab):
+    bot, seen = lab.bot("bot", 400, 400, 400), []
+    read, processed = bot.run(message="hi"), bot.run(message="hi")
+    with pytest.raises(ModelError) as caught:
+        seen.extend(read.events)
+    assert (kinds(seen), seen[-1].content.error) == (["text", "error"], caught.value)
+    for response in (read, processed, processed):
+        with pytest.raises(ModelError):
+            response.process()
+    with pytest.raises(ModelError):
+        async for event in (await bot.a_run(message="hi")).events:
+            seen.append(event)
+    assert (kinds(seen[2:]), lab.calls) == (["text", "error"], 3)
+
+
+async def test_two_readers_of_a_result_share_one_chat(lab):
+    response = await lab.bot("bot").a_run(message="hi", max_turns=1)
+    assert await asyncio.gather(response.summary, response.last_speaker) == ["bot(hi)", "bot"]
+    assert lab.calls == 1
+
+
+async def test_a_processor_gets_the_response(lab):
+    seen = []
+
+    class Plain:
+        def process(self, response):
+            seen.extend(response.events)
+
+    class Awaited:
+        async def process(self, response):
+            seen.extend([event async for event in response.events])
+
+    bot = lab.bot("bot")
+    bot.run(message="hi", max_turns=1).process(Plain())
+    await (await bot.a_run(message="hi", max_turns=1)).process(Awaited())
+    assert kinds(seen) == ["text", "text", *ENDING] * 2
