@@ -81,12 +81,13 @@ async def receive(
         await invoke(agent, send, reply, sender, silent=silent)
 
 
-async def reply_to(agent: Participant, sender: Any) -> Any:
+async def reply_to(agent: Participant, sender: Any, *, in_group: bool = False) -> Any:
+    """As in AutoGen, a group's member is given no `messages`, which an override can tell."""
     # Agents with no model never wait, and would keep the loop to themselves.
     await asyncio.sleep(0)
     token = _in_progress.set(None)  # what a reply function sends is complete when `send` returns
     try:
-        messages = transcript(agent._home, sender) if hasattr(agent, "_home") else None
+        messages = transcript(agent._home, sender) if not in_group and hasattr(agent, "_home") else None
         return await invoke(agent, generate_reply, messages=messages, sender=sender)
     finally:
         _in_progress.reset(token)

@@ -58,11 +58,11 @@ async def _next_turn(manager: Manager, group: Group, last_speaker: Any) -> tuple
         chat = current().chat
         if not (manager._silent or chat.silent or chat.replaying):
             await chat.run.console.next_speaker(chat.id, speaker.name)
-        return speaker, await reply_to(speaker, manager)
+        return speaker, await reply_to(speaker, manager, in_group=True)
     except KeyboardInterrupt:
         if (admin := group.agent_by_name(group.admin_name)) is None:
             raise
-    return admin, await reply_to(admin, manager)
+    return admin, await reply_to(admin, manager, in_group=True)
 
 
 async def relay(manager: Manager, message: Any, listeners: Iterable[Any]) -> None:

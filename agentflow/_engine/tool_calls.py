@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import time
 from functools import partial
@@ -38,7 +39,7 @@ async def generate_tool_calls_reply(
     async def answer(index: int, tool_call: Message) -> Message:
         with place.branched(f"{path}/{index}") as branch:
             branch.can_unwind &= in_order
-            _, result = await _execute(agent, tool_call.get("function") or {})
+            _, result = await _execute(agent, tool_call.get("function") or {}, tool_call.get("id"))
         call_id = {} if tool_call.get("id") is None else {"tool_call_id": tool_call["id"]}
         return {**call_id, "role": "tool", "content": result.get("content") or ""}
 
@@ -55,13 +56,15 @@ async def generate_function_call_reply(
     return True, (await _execute(agent, read[-1]["function_call"]))[1]
 
 
-async def _execute(agent: Participant, func_call: Message) -> Outcome:
+async def _execute(agent: Participant, func_call: Message, call_id: str | None = None) -> Outcome:
     method = override(agent, "execute_function")
     if method is None:
         return await execute_function(agent, func_call)
+    # An override that was written for AG2 takes this, and one for AutoGen 0.2 does not.
+    keywords = {"call_id": call_id} if "call_id" in inspect.signature(method).parameters else {}
 
     async def work(_: Step) -> list[Any]:
-        return list(await call_user(method, func_call))
+        return list(await call_user(method, func_call, **keywords))
 
     ok, result = await perform("executor", func_call.get("name", ""), func_call, work)
     return ok, dict(result)

@@ -39,7 +39,7 @@ class Messaging(AgentState):
     def _process_received_message(self, message: Message | str, sender: Agent, silent: bool | None) -> None:
         blocking(delivery._process_received_message, self, message, sender, silent)
 
-    def _print_received_message(self, message: Message | str, sender: Agent) -> None:
+    def _print_received_message(self, message: Message | str, sender: Agent, skip_head: bool = False) -> None:
         blocking(delivery._print_received_message, self, message, sender)
 
     def _append_oai_message(self, message: Message | str, role: str, conversation_id: Agent, is_sending: bool) -> bool:

@@ -75,6 +75,9 @@ class AgentState:
     def name(self) -> str:
         return self._name
 
+    def __str__(self) -> str:
+        return self.name
+
     @property
     def system_message(self) -> Any:
         return self._oai_system_message[0]["content"]
