@@ -83,8 +83,10 @@ async def receive(
 
 async def reply_to(agent: Participant, sender: Any, *, in_group: bool = False) -> Any:
     """As in AutoGen, a group's member is given no `messages`, which an override can tell."""
-    # Agents with no model never wait, and would keep the loop to themselves.
-    await asyncio.sleep(0)
+    chat = current().chat
+    if not chat.has_waited:  # agents with no model never wait, and would keep the loop to themselves
+        await asyncio.sleep(0)
+    chat.has_waited = False
     token = _in_progress.set(None)  # what a reply function sends is complete when `send` returns
     try:
         messages = transcript(agent._home, sender) if not in_group and hasattr(agent, "_home") else None
@@ -123,6 +125,11 @@ async def _remember(agent: Participant, message: Any, role: str, peer: Any, *, i
 
 
 def append_message(agent: Participant, message: Any, role: str, peer: Any, is_sending: bool) -> bool:
+    if type(message) is str:
+        transcript(agent._home, peer).append(
+            {"content": message, "role": role, "name": (agent if is_sending else peer).name}
+        )
+        return True
     given = as_message(message)
     kept: Message = {key: copied(given[key]) for key in _KEPT_KEYS if given.get(key) is not None}
     if "content" not in kept:

@@ -81,6 +81,7 @@ async def perform(
                     writer.stopped_by_budget()
                     raise
         await run.flush()
+        place.chat.has_waited = journal.is_stored
     except CONTROL_ERRORS as error:
         run.halt(error)  # so that it holds even if the user's code catches it
         place.tally.add(Tally(halted=True))

@@ -42,7 +42,9 @@ def _stable(value: object) -> object:
     return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=_stable, skipkeys=True).encode
+_encode = json.JSONEncoder(
+    sort_keys=True, separators=(",", ":"), default=_stable, skipkeys=True, check_circular=False
+).encode
 
 
 def digest(value: object) -> str:

@@ -25,50 +25,51 @@ _RECORDED = ("message", "finish_reason", "native", "alternatives", "config_index
 
 async def call_model(client: Client, agent: str, request: ModelRequest, cache: Any = None) -> ModelReply:
     place = current()
-    live: list[ModelReply] = []
-
-    async def work(step: Step) -> dict[str, Any]:
-        watcher = _Watcher(client, agent, step)
-        try:
-            reply = await client._models.complete(request, watcher, cache=cache, scope=place.chat.run.scope)
-            while watcher.needs_more_room(reply):
-                reply = await client._models.complete(request, watcher, cache=cache, scope=place.chat.run.scope)
-        except BaseException as error:
-            watcher.tell_observers(request, error)
-            raise
-        watcher.tell_observers(request, reply)
-        watcher.finish(reply)
-        live.append(reply)
-        if not place.chat.journal.is_stored:
-            return {}
-        return {name: copied(value) for name in _RECORDED if (value := getattr(reply, name))}
-
     parts = {"messages": request.messages, "output_type": request.output_schema, "agent": agent}
     if place.chat.journal.is_stored:
         parts |= client._models.identity(request)
-    before = len(place.tally.calls)
-    recorded = await perform("model", agent, parts, work)
-    if live:
-        return live[0]
+    call, before = _Call(client, agent, request, cache), len(place.tally.calls)
+    recorded = await perform("model", agent, parts, call.make)
+    if call.reply is not None:
+        return call.reply
     calls = place.tally.calls[before:]  # a replay never waits, so these are its own
     return ModelReply(usage=calls[-1][1] if calls else Usage(""), **copied(recorded))
 
 
-class _Watcher(CallWatcher):
+class _Call(CallWatcher):
     _reserved: Charge
     """For the latest attempt."""
 
-    def __init__(self, client: Client, agent: str, step: Step) -> None:
-        self._client, self._agent, self._step = client, agent, step
-        self._place = current()
-        self._chat, self._run = self._place.chat, self._place.chat.run
-        self._began = time.monotonic()
+    def __init__(self, client: Client, agent: str, request: ModelRequest, cache: Any) -> None:
+        self.reply: ModelReply | None = None
+        """None if it was replayed."""
+        self._client, self._agent, self._request, self._cache = client, agent, request, cache
         self._limit: int | None = None
         self._cut_off_at: int | None = None
         self._attempt: Attempt | None = None
+
+    async def make(self, step: Step) -> dict[str, Any]:
+        """Returns what to record."""
+        self._step, self._place, self._began = step, current(), time.monotonic()
+        self._chat, self._run = self._place.chat, self._place.chat.run
         self.wants_tokens = self._run.wants_tokens
         if (budget := self._run.options.budget) is not None:
             self.is_capped = (budget.usd, budget.tokens, budget.scope_usd_per_day) != (None, None, None)
+        reply = None
+        try:
+            while reply is None or self._needs_more_room(reply):
+                reply = await self._client._models.complete(
+                    self._request, self, cache=self._cache, scope=self._run.scope
+                )
+        except BaseException as error:
+            self._tell_observers(error)
+            raise
+        self._tell_observers(reply)
+        self._finish(reply)
+        self.reply = reply
+        if not self._chat.journal.is_stored:
+            return {}
+        return {name: copied(value) for name in _RECORDED if (value := getattr(reply, name))}
 
     async def starting(self, attempt: Attempt) -> int | None:
         run = self._run
@@ -109,15 +110,15 @@ class _Watcher(CallWatcher):
         self._run.post(*self._step.records, event)
         self._step.records.clear()
 
-    def tell_observers(self, request: ModelRequest, outcome: ModelReply | BaseException) -> None:
+    def _tell_observers(self, outcome: ModelReply | BaseException) -> None:
         if observers and self._attempt is not None:
             about: dict[str, Any] = {"chat_id": self._chat.id, "call_id": self._step.key, "agent": self._agent}
             seconds = time.monotonic() - self._began
             self._run.observe(
-                CallEnded(seconds=seconds, attempt=self._attempt, request=request, outcome=outcome, **about)
+                CallEnded(seconds=seconds, attempt=self._attempt, request=self._request, outcome=outcome, **about)
             )
 
-    def needs_more_room(self, reply: ModelReply) -> bool:
+    def _needs_more_room(self, reply: ModelReply) -> bool:
         """A reply that a reduced limit cut short is asked for again with a higher one, if the budget has room."""
         if reply.finish_reason != "length" or reply.usage.cached or (self._limit or inf) >= DEFAULT_OUTPUT_LIMIT:
             return False
@@ -126,7 +127,7 @@ class _Watcher(CallWatcher):
         self.retrying(ModelError(f"The reply needs more than the {self._limit} tokens that the budget gave it."), 0)
         return True
 
-    def finish(self, reply: ModelReply) -> None:
+    def _finish(self, reply: ModelReply) -> None:
         usage = reply.usage
         if usage.cached:
             self._count(usage)
@@ -137,7 +138,7 @@ class _Watcher(CallWatcher):
 
     def _count(self, usage: Usage) -> None:
         self._client._count(usage)
-        self._place.tally.add(Tally(calls=[(self._agent, usage)]))
+        self._place.tally.add_call(self._agent, usage)
 
     def _settled(self, kind: Literal["paid", "failed", "possibly_billed", "unsent"], usage: Usage) -> Charge:
         charge = Charge(self._reserved.id, self._chat.id, self._agent, kind, usage)

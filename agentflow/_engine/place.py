@@ -35,6 +35,11 @@ class Tally:
     def cost(self) -> Cost:
         return cost_of(usage for _, usage in self.calls)
 
+    def add_call(self, agent: str, usage: Usage) -> None:
+        self.calls.append((agent, usage))
+        if self.outer is not None:
+            self.outer.add_call(agent, usage)
+
     def add(self, inner: Tally) -> None:
         tally: Tally | None = self
         while tally is not None:
@@ -70,6 +75,8 @@ class Chat:
     """The last few messages, to show with a question."""
     replaying: bool = False
     """The latest message was sent before, in an earlier attempt."""
+    has_waited: bool = False
+    """For a commit, since its latest turn began."""
     ended: bool = False
 
     @property
@@ -153,6 +160,6 @@ def link(home: Home, peer: Any) -> Link:
 
 
 def transcript(home: Home, peer: Any) -> list[Message]:
-    found = link(home, peer)
+    found = memory().link(home, NOBODY if peer is None else peer)
     found.listed = True
     return found.messages

@@ -7,7 +7,7 @@ import inspect
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -142,14 +142,18 @@ class QueuePass:
             return await self._converse(chat, entry, context)
         raise ChatTimeout(f"Chat {entry.chat_id!r} ran past its timeout of {entry.timeout:g} s.")
 
-    async def _converse(self, chat: Chat, entry: Entry, context: dict[str, Any]) -> ChatResult:
+    def _converse(self, chat: Chat, entry: Entry, context: dict[str, Any]) -> Awaitable[ChatResult]:
         method = None if self._plan.lone else override(entry.sender, "initiate_chat")
-        if method is None:
-            return await converse(entry, context)
-        chat.is_wrapper = True
-        keywords = {key: value for key, value in context.items() if key not in ("sender", "timeout", "when", "inputs")}
-        result: ChatResult = await call_user(method, **entry.arguments(), **keywords)
-        return replace(result)
+        return converse(entry, context) if method is None else _through_override(method, chat, entry, context)
+
+
+async def _through_override(
+    initiate_chat: Callable[..., Any], chat: Chat, entry: Entry, context: dict[str, Any]
+) -> ChatResult:
+    chat.is_wrapper = True
+    keywords = {key: value for key, value in context.items() if key not in ("sender", "timeout", "when", "inputs")}
+    result: ChatResult = await call_user(initiate_chat, **entry.arguments(), **keywords)
+    return replace(result)
 
 
 _continuing: Counter[frozenset[int]] = Counter()

@@ -48,7 +48,8 @@ async def generate_reply(
         if entry.get("ignore_async_in_sync_chat") and not current().is_async and is_async(entry["reply_func"]):
             continue
         if matches(entry["trigger"], sender):
-            outcome = await _try(agent, entry, read, sender)
+            if (outcome := await _try(agent, entry, read, sender)) is NO_REPLY:
+                continue
             if not (isinstance(outcome, (tuple, list)) and len(outcome) == 2):
                 name = getattr(entry["reply_func"], "__name__", repr(entry["reply_func"]))
                 raise TypeError(f"The reply function {name} must return (final, reply), not {outcome!r:.80}.")
@@ -91,12 +92,12 @@ def messages_or_transcript(agent: Participant, messages: list[Message] | None, s
 
 
 def matches(trigger: Any, sender: Any) -> bool:
+    if type(trigger) is list and trigger and trigger[0] in type(sender).__mro__:
+        return True  # as for `[Agent, None]`, the trigger of every stock reply function
     if trigger is None:
         return sender is None
     if isinstance(trigger, list):
-        # The first test settles the trigger of every stock reply function, `[Agent, None]`.
-        is_its_class = bool(trigger) and isinstance(trigger[0], type) and trigger[0] in type(sender).__mro__
-        return is_its_class or any(matches(part, sender) for part in trigger)
+        return any(matches(part, sender) for part in trigger)
     if isinstance(trigger, type):
         # The first test spares a slow check against a protocol.
         return trigger in type(sender).__mro__ or isinstance(sender, trigger)

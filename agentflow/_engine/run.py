@@ -16,7 +16,7 @@ import anyio
 from .._services.console import Console
 from .._services.observers import observers
 from .._values.events import BaseEvent
-from .._values.records import Record, RunLog
+from .._values.records import Charge, Effect, Record, RunLog
 from .feed import Feed
 from .memory import Home, Outside, Private, Source
 from .options import Options
@@ -26,6 +26,8 @@ from .spending import Account
 from .waiting import WaitingRoom
 
 GRACE_SECONDS = 2.0
+_ROWS = (Charge, Effect)
+"""The commonest records. pydantic is slow to say that they are no events."""
 
 
 @dataclass(slots=True)
@@ -158,7 +160,7 @@ class Run:
 
     def post(self, *records: Record) -> None:
         """Store these records together, and tell the observers of the events among them."""
-        events = [record for record in records if isinstance(record, BaseEvent)]
+        events = [record for record in records if type(record) not in _ROWS and isinstance(record, BaseEvent)]
         for event in events:
             self.observe(event)
         if self.log is not None:
@@ -197,7 +199,7 @@ class Run:
 
     def observe(self, event: BaseEvent) -> None:
         """Tell the console and the process's observers, which do not wait for a commit."""
-        event.run_id = self.id
+        event.__dict__["run_id"] = self.id  # past pydantic's slow `__setattr__`
         self.console.observe(event)
         for observer in observers:
             observer(self, event)

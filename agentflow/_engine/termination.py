@@ -51,7 +51,7 @@ async def _decide(agent: Participant, sender: Any, last: Message, mode: str, at_
 
 async def is_termination(agent: Participant, message: Message) -> bool:
     verdict = agent._is_termination_msg(message)
-    return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+    return verdict is not False and bool(await verdict if inspect.isawaitable(verdict) else verdict)
 
 
 def _prompt(agent: Participant, sender: Any, is_last: bool) -> str:

@@ -33,7 +33,7 @@ class Budget:
                 raise ConfigError(f"Budget({cap.name}=) must be a number that is not negative, not {value!r}.")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Spend:
     """An amount in each of a budget's units."""
 
@@ -51,7 +51,7 @@ class Spend:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Quote:
     """The most that one attempt at a model call can use."""
 

@@ -49,7 +49,7 @@ class ModelReply:
     """A custom model client's own response. It is neither stored nor cached."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Attempt:
     """One request that is about to go to a provider."""
 

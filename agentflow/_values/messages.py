@@ -12,7 +12,10 @@ def copied(value: T) -> T:
     """A copy of nested dicts, lists and sets. Other objects, such as images or clients, are shared."""
     made: Any = value
     if type(value) is dict:
-        made = {key: item if type(item) is str else copied(item) for key, item in made.items()}
+        made = made.copy()
+        for key, item in made.items():
+            if type(item) is not str:
+                made[key] = copied(item)
     elif type(value) is list:
         made = [copied(item) for item in made]
     elif type(value) is set:

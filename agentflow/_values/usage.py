@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 UsageSummary = dict[str, Any]
 Cost = dict[str, UsageSummary]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Usage:
-    """One call. `prompt_tokens` includes both kinds of cache token, and `completion_tokens` the reasoning."""
+    """One call. `prompt_tokens` includes both kinds of cache token, and `completion_tokens` the reasoning.
+
+    Nobody changes one. Like the other values of each call it is not frozen, which would triple the time to make it.
+    """
 
     model: str
     prompt_tokens: int = 0
@@ -34,7 +38,8 @@ def add_usage(summary: UsageSummary, usage: Usage) -> None:
     if usage.is_blank:
         return
     summary["total_cost"] += usage.cost
-    row = summary.setdefault(usage.model, {"cost": 0, "prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0})
+    if (row := summary.get(usage.model)) is None:
+        row = summary[usage.model] = {"cost": 0, "prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
     row["cost"] += usage.cost
     row["prompt_tokens"] += usage.prompt_tokens
     row["completion_tokens"] += usage.completion_tokens
@@ -45,7 +50,7 @@ def cost_of(calls: Iterable[Usage]) -> Cost:
     including: UsageSummary = {"total_cost": 0}
     excluding: UsageSummary = {"total_cost": 0}
     # Float sums depend on their order, and parallel calls end in any order.
-    for usage in sorted(calls, key=lambda usage: (usage.model, usage.cost)):
+    for usage in sorted(calls, key=attrgetter("model", "cost")):
         add_usage(including, usage)
         if not usage.cached:
             add_usage(excluding, usage)

@@ -76,21 +76,23 @@ class Models:
             and not (isinstance(target, Target) and await price_of(target.model, target.endpoint.provider.seller, None))
         ]
 
-    async def complete(
+    def complete(
         self, request: ModelRequest, watcher: CallWatcher | None = None, *, cache: Any = None, scope: str | None = None
-    ) -> ModelReply:
-        targets = self._targets(request.options)
-        order = list(range(len(targets)))
+    ) -> Awaitable[ModelReply]:
+        targets, watcher = self._targets(request.options), watcher or _SILENT
+        order: Sequence[int] = range(len(targets))
         config = targets[0].config
         if config.get("routing_method") == "round_robin":
             start = next(self._calls) % len(order)
-            order = order[start:] + order[:start]
-        ask = partial(self._in_turn, targets, request, watcher or _SILENT)
-        if any(target.config.get("filter_func") for target in targets):
-            return await self._first_accepted(targets, order, request, watcher or _SILENT, cache, scope)
+            order = [*order[start:], *order[:start]]
+        for target in targets:
+            if target.config.get("filter_func"):
+                return self._first_accepted(targets, order, request, watcher, cache, scope)
         if (cache := _cache_for(config, cache)) is None:
-            return await ask(order)
-        return await self._cached(cache, scope, sorted(order), request, partial(ask, order))
+            return self._in_turn(targets, request, watcher, order)
+        return self._cached(
+            cache, scope, sorted(order), request, partial(self._in_turn, targets, request, watcher, order)
+        )
 
     def _config(self, index: int, options: Mapping[str, Any]) -> dict[str, Any]:
         """As in AutoGen, the entry outranks the llm_config, which outranks the call. Only the call's tools differ."""
@@ -181,7 +183,7 @@ class Models:
     async def _first_accepted(
         self,
         targets: list[_AnyTarget],
-        order: list[int],
+        order: Sequence[int],
         request: ModelRequest,
         watcher: CallWatcher,
         cache: Any,

@@ -13,7 +13,7 @@ from ..._values.records import ChatRecord, Effect, Histories, RecordedChat
 from ..._values.results import ChatId, ChatResult
 from . import owners, sessions
 from .claims import WHOLE_RUN
-from .codec import chat_key, dumps, event_from, is_name, loads
+from .codec import chat_key, dumps, dumps_plain, event_from, is_flat, is_name, loads
 from .runs import Run
 from .transaction import Row, Transaction
 
@@ -21,21 +21,17 @@ SHORTEST_SHARED_TEXT = 24
 """A shorter one takes less room than a pointer to it."""
 
 _AS_THEY_ARE = ("summary", "cost", "human_input", "truncated", "output")
+_PLAIN_REPLY = frozenset({"message", "finish_reason", "config_index"})
 
 
 def effect_data(effect: Effect) -> str:
-    return dumps(
-        (
-            effect.lane,
-            effect.position,
-            effect.kind,
-            effect.name,
-            effect.fields,
-            effect.arguments,
-            effect.value,
-            effect.inner,
-        )
-    )
+    where = (effect.lane, effect.position, effect.kind, effect.name, effect.fields)
+    is_plain = effect.kind == "model" and effect.state == "done" and _is_only_text(effect.value)
+    return (dumps_plain if is_plain else dumps)((*where, effect.arguments, effect.value, effect.inner))
+
+
+def _is_only_text(reply: Any) -> bool:
+    return type(reply) is dict and reply.keys() <= _PLAIN_REPLY and is_flat(reply.get("message", {}))
 
 
 def effect_from(chat_id: ChatId, key: str, state: Any, data: str) -> Effect:

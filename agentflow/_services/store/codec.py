@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from ..._values.results import ChatId
 
 DEEPEST = 100
 _IN_COLUMNS = ("type", "seq", "run_id", "chat_id")
+_TEXT = frozenset({str})
 _FLAT_EVENTS = ("cost", "chat_started", "chat_ended")
 
 
@@ -45,7 +45,7 @@ def _mark(value: object) -> str:
     return f"<{type(value).__name__}>"
 
 
-_readable = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_stand_in).encode
+_readable = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_stand_in).encode
 loads = json.loads
 
 
@@ -56,6 +56,18 @@ def dumps(value: Any) -> str:
     except Exception:
         text = _readable(_tamed(value, (), {}))
     return text if text.isascii() else plain(text)
+
+
+def dumps_plain(value: Any) -> str:
+    """Several times as fast, for JSON's own types alone: for others, pydantic would not keep to `_stand_in`."""
+    try:
+        return to_json(value).decode()
+    except ValueError:  # half of a surrogate pair
+        return dumps(value)
+
+
+def is_flat(message: Mapping[str, Any]) -> bool:
+    return _TEXT.issuperset(map(type, message.values()))
 
 
 def _tamed(value: Any, parents: tuple[Any, ...], cyclic: dict[int, Any]) -> Any:
@@ -103,11 +115,8 @@ def event_data(event: BaseEvent) -> str:
         del data[name]
     if "question" in data:
         data["question"] = data["question"].__dict__
-    # pydantic's encoder is several times as fast, but for odd objects it would not keep to `_stand_in`.
-    if event.type in _FLAT_EVENTS or (event.type == "message" and {*map(type, data["message"].values())} == {str}):
-        with suppress(ValueError):  # half of a surrogate pair
-            return to_json(data).decode()
-    return dumps(data)
+    is_plain = event.type in _FLAT_EVENTS or (event.type == "message" and is_flat(data["message"]))
+    return dumps_plain(data) if is_plain else dumps(data)
 
 
 def event_from(run_id: str, seq: int, chat: str, kind: str, data: str) -> Event:

@@ -6,7 +6,7 @@ import asyncio
 import os
 import re
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import NamedTuple, TypeVar
 
@@ -110,12 +110,12 @@ class Database:
         self._reading().submit(job)
         return await job.outcome()
 
-    async def barrier(self) -> None:
+    def barrier(self) -> Awaitable[None]:
         """Wait until the writer has dealt with all that it was given."""
         job: Job[None] = Job()
         job.value = None
         self.writer.submit(job)
-        await job.outcome()
+        return job.outcome()
 
     async def passing(self, run_id: str, scope: str | None, after: int) -> None:
         """Wait until the run has an event after this one."""

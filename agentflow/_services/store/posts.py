@@ -118,15 +118,17 @@ class _Batch:
     def add(self, claim: Claim, item: Item) -> None:
         run = claim.run
         match item:
-            case EventRow(event, chat, data):
+            case EventRow():
+                event, chat, data = item
                 progress = self._books.progress(run.number)
-                event.seq = progress.last_seq = self._tx.moved[run.number] = progress.last_seq + 1
-                self._events.append((run.number, event.seq, chat, event.type, data))
+                seq = progress.last_seq = self._tx.moved[run.number] = progress.last_seq + 1
+                event.__dict__["seq"] = seq  # past pydantic's slow `__setattr__`
+                self._events.append((run.number, seq, chat, event.type, data))
                 self.written.events[claim].append(event)
             case Entry():
                 self._books.enter(claim.token, run, item)
-            case EffectRow(chat, key):
-                self._effects[run.number, chat, key] = (run.number, *item)
+            case EffectRow():
+                self._effects[run.number, item.chat, item.key] = (run.number, *item)
             case ResultRow(chat, status, stop_reason, data, has_asked):
                 self._results[run.number, chat] = (run.number, chat, status, stop_reason, data)
                 if has_asked:

@@ -61,7 +61,7 @@ class Api(Protocol):
 
 def count(source: Any, name: str) -> int:
     value = source.get(name) if source else None
-    return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
+    return int(value) if value and isinstance(value, (int, float)) and 0 < value < 2**53 else 0
 
 
 def tool_call(call_id: Any, name: Any, arguments: Any) -> Json:
