@@ -1,6 +1,8 @@
 import asyncio
 import sys
+import time
 import traceback
+from contextlib import ExitStack
 from urllib.parse import quote
 
 import psycopg
@@ -8,10 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentflow._services.store import Store, control
+from agentflow import a_initiate_chats
+from agentflow._services.store import Store, control, copy_store, copying, silence
 from agentflow._services.store import postgres as driver
 from agentflow._values.errors import ConfigError, StoreError
 from tests.store.samples import charge, finished, line_from, running, said, sql, texts
+from tests.support.lab import contents, entry
 from tests.support.postgres import PASSWORD
 from tests.support.programs import free_port
 
@@ -67,6 +71,70 @@ async def test_a_long_outage_fails_the_run_which_then_resumes(store, postgres, m
     postgres.start()
     await finished(store, "r", said("again"))
     assert await texts(store) == ["again"]
+
+
+@pytest.fixture
+def short_silence(monkeypatch):
+    monkeypatch.setattr(silence, "SILENCE_SECONDS", 1.0)
+
+
+async def test_a_frozen_server_stops_the_run_which_then_resumes(lab, where, postgres, short_silence, monkeypatch):
+    monkeypatch.setattr(driver, "OUTAGE_PATIENCE", 0)
+
+    def freeze(request):
+        stack.enter_context(postgres.frozen())
+        return "lost"
+
+    queue = [entry(lab.plain("user"), lab.bot("bot", "one", freeze, "two"), max_turns=2)]
+    with ExitStack() as stack, pytest.raises(StoreError, match=f"127.0.0.1:{postgres.port}.*(no sign of life|timeout)"):
+        await a_initiate_chats(queue, store=f"{where}?connect_timeout=2", run_id="r")
+    monkeypatch.setattr(silence, "SILENCE_SECONDS", 60)
+    [result] = (await a_initiate_chats(queue, store=where, run_id="r")).values()
+    assert (contents(result), lab.calls) == (["hi", "one", "", "two"], 3)
+
+
+async def test_a_read_from_a_frozen_server_says_why_it_fails(store, postgres, short_silence, monkeypatch):
+    await store.runs()
+    monkeypatch.setattr(driver, "OUTAGE_PATIENCE", 0)
+    with postgres.frozen(), pytest.raises(StoreError, match="no sign of life for 1 s"):
+        await store.runs()
+    assert await store.runs() == []
+
+
+async def test_a_frozen_session_of_a_living_server_is_replaced(store, postgres, short_silence):
+    await finished(store)
+    await store.runs()
+    with postgres.frozen(sessions_only=True):
+        assert await control.status(store, "r", None) == "done"
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+async def test_a_long_statement_is_waited_for_even_if_the_server_takes_no_more_connections(
+    store, where, postgres, short_silence, is_full
+):
+    tries = []
+
+    def slow(tx):
+        tries.append(tx)
+        tx.execute("SELECT pg_sleep(1.5)")
+
+    if is_full:
+        sql(postgres.url(), f"ALTER DATABASE {where.rpartition('/')[2]} ALLOW_CONNECTIONS false")
+    await store._write(slow)
+    assert len(tries) == 1
+
+
+async def test_a_copy_waits_for_a_slow_source(store, monkeypatch):
+    pages = copying._pages
+
+    def slow(tx):
+        time.sleep(3)
+        yield from pages(tx)
+
+    await finished(Store("source.db"))
+    monkeypatch.setattr(driver, "FROZEN_SECONDS", 2)
+    monkeypatch.setattr(copying, "_pages", slow)
+    assert await copy_store("source.db", store) == 1
 
 
 async def test_a_process_frozen_inside_a_transaction_is_cut_off(store, where, program):

@@ -93,6 +93,7 @@ class _Pipe:
             try:
                 page = self._pages.get(timeout=_GLANCE_SECONDS)
             except Empty:
+                tx.value("SELECT 1")  # or PostgreSQL would take a slow source for a frozen writer
                 continue
             if page is None:
                 return int(tx.value("SELECT count(*) FROM runs"))

@@ -20,6 +20,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ..._values.errors import ConfigError, StoreError
 from . import schema
+from .silence import WatchedConnection
 from .transaction import PAGE_ROWS, Row, Transaction, Work
 
 T = TypeVar("T")
@@ -129,10 +130,7 @@ class _Connection:
     def _attempt(self, work: Callable[[Transaction], T], write: bool, unsure: list[T]) -> T:
         """`unsure` keeps the value of an attempt whose commit was sent, in case its reply is lost."""
         if self._raw is None:
-            # Nothing is prepared or set beyond a transaction, so a pooler in between does no harm.
-            self._raw = psycopg.connect(
-                autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **self._settings
-            )
+            self._raw = WatchedConnection.open(self._settings)
         try:
             tx = _Transaction(self._raw, _BEGIN_WRITE.format(FROZEN_SECONDS) if write else _BEGIN_READ)
             if not (unsure and tx.value("SELECT number FROM receipts WHERE connection = ?", self._id) == self._writes):
