@@ -1,6 +1,7 @@
 """The gates, on a loop whose clock jumps ahead whenever every task is asleep."""
 
 import asyncio
+import math
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,11 @@ from itertools import pairwise
 import httpx
 import pytest
 
-from agentflow._services.models import limits
+import agentflow
+from agentflow._services.models import limits, service
+from agentflow._services.models.transport import default, native, portable
 from agentflow._values.errors import ModelUnavailable
-from tests.models.calling import ask
+from tests.models.calling import Watcher, ask, error
 from tests.models.vendors import Vendor
 
 REPLY = {"choices": [{"message": {"content": "ok"}}], "usage": {"prompt_tokens": 90, "completion_tokens": 10}}
@@ -43,9 +46,12 @@ class Server:
         self.headers = headers
         self.accepted, self.refused, self.open, self.most_open = [], [], 0, 0
 
+    def refill(self, now):
+        self.tokens, self.filled = min(self.burst, self.tokens + (now - self.filled) * self.rate), now
+
     async def answer(self, request):
         now = asyncio.get_running_loop().time()
-        self.tokens, self.filled = min(self.burst, self.tokens + (now - self.filled) * self.rate), now
+        self.refill(now)
         if self.tokens < 1 or self.dice.random() < self.chance:
             self.refused.append(now)
             await asyncio.sleep(0.02)
@@ -63,8 +69,19 @@ class Server:
         return entry | {"http_client": httpx.MockTransport(self.answer)} | more
 
 
+class FixedWindow(Server):
+    def refill(self, now):
+        self.tokens = self.burst - sum(moment >= math.floor(now) for moment in self.accepted[-self.burst :])
+
+
+class SlidingWindow(Server):
+    def refill(self, now):
+        self.tokens = self.burst - sum(moment > now - 1 for moment in self.accepted[-self.burst :])
+
+
 @pytest.fixture
 def run(monkeypatch):
+    service._import_client()  # or the clock would jump while a thread does it
     with asyncio.Runner(loop_factory=JumpingLoop) as runner:
         monkeypatch.setattr(limits, "monotonic", runner.get_loop().time)
         monkeypatch.setattr(limits, "_gates", {})
@@ -102,6 +119,154 @@ def test_tokens_per_minute_go_by_what_was_used(run):
     server = Server()
     run(chats(server.config(tokens_per_minute=6000, max_tokens=500), 100))
     assert 85 < server.accepted[-1] < 100  # 100 tokens a second, of which ten seconds' worth may go at once
+
+
+def busiest_minute(moments):
+    return max(sum(start <= moment <= start + 60 for moment in moments) for start in moments)
+
+
+@pytest.mark.parametrize("pause", [None, "45", "100"])
+def test_no_minute_has_more_tokens_than_stated(run, pause):
+    async def main():
+        await ask(config)
+        await asyncio.sleep(200)
+        if pause:
+            server.rate = server.tokens = 0
+            asyncio.get_running_loop().call_later(1, setattr, server, "rate", 1e9)
+        await chats(config, 150)
+
+    server = Server(headers={"retry-after": pause or "0"})
+    config = server.config(tokens_per_minute=6000, max_tokens=100)
+    run(main())
+    assert len(server.accepted) == 151 and 57 <= busiest_minute(server.accepted) <= 60  # of 100 tokens each
+
+
+def test_a_call_above_the_limit_on_tokens_goes_alone(run):
+    server = Server()
+    assert run(chats(server.config(tokens_per_minute=80, max_tokens=100), 3)) == [None] * 3
+    assert busiest_minute(server.accepted) == 1
+
+
+def test_calls_that_never_go_leave_their_tokens_to_others(run):
+    async def main():
+        calls = [asyncio.create_task(ask(config, watcher=Slow(30))) for _ in range(5)]
+        await asyncio.sleep(20)
+        for call in calls:
+            call.cancel()
+        await asyncio.wait(calls)
+        await ask(config)
+
+    server = Server()
+    config = server.config(tokens_per_minute=600, max_tokens=250)
+    run(main())
+    assert len(server.accepted) == 1 and server.accepted[0] < 60
+
+
+class Slow(Watcher):
+    """Holds a call between the gate and the wire, as a store or a new connection does."""
+
+    def __init__(self, seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    async def starting(self, attempt):
+        await asyncio.sleep(self.seconds)
+        self.seconds = 0
+        return await super().starting(attempt)
+
+
+async def opening_burst(config, number, calls=1):
+    """All pass the gate at once, and then reach the wire a millisecond apart."""
+
+    async def chat(watcher):
+        for _ in range(calls):
+            await ask(config, watcher=watcher)
+        return watcher
+
+    return await asyncio.gather(*(chat(Slow(place / 1000)) for place in range(number)))
+
+
+def test_calls_that_a_429_overtakes_are_not_sent_and_use_no_retry(run):
+    server = Server(rate=50, burst=50, headers={"retry-after": "1"})
+    watchers = run(opening_burst(server.config(), 250))
+    assert len([moment for moment in server.refused if moment < 1]) <= 21  # those sent before the first came back
+    assert watchers[-1].log == ["starting", "withdrawn", "starting", "succeeded"]
+
+
+@pytest.mark.parametrize("headers", [None, {"retry-after": "1"}])
+@pytest.mark.parametrize("kind", [Server, FixedWindow, SlidingWindow])
+def test_a_burst_of_chats_gets_most_of_an_unstated_rate_with_few_refusals(run, kind, headers):
+    server = kind(rate=25, burst=25, headers=headers)
+    run(opening_burst(server.config(), 250, calls=3))
+    assert len(server.refused) < 0.05 * 750 and server.accepted[-1] < 750 / 25 / 0.9
+
+
+def test_a_limit_that_rises_is_found(run):
+    async def main():
+        asyncio.get_running_loop().call_later(10, vars(server).update, {"rate": 1e9, "burst": 1000})
+        await opening_burst(server.config(), 300, calls=3)
+
+    server = SlidingWindow(rate=10, burst=10, headers={"retry-after": "1"})
+    run(main())
+    assert server.accepted[-1] < 65  # of 90 s at the old rate
+
+
+def test_a_window_of_a_minute_that_names_no_wait_is_not_pestered(run):
+    async def main():
+        asyncio.get_running_loop().call_later(60, vars(server).update, {"rate": 1e9, "burst": 1e9})
+        await opening_burst(server.config(), 100)
+
+    server = Server(rate=0, burst=30)
+    run(main())
+    assert len(server.accepted) == 100 and len([moment for moment in server.refused if moment > 1]) < 25
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_a_call_that_is_overtaken_while_connecting_is_not_sent_or_charged(monkeypatch, tmp_path, is_native, is_stored):
+    """The second call to connect is held until the first has been refused."""
+    connecting, was_refused = [], threading.Event()
+    both = asyncio.Barrier(2)
+
+    def held(connect):
+        async def connect_in_turn(*arguments):
+            connecting.append(place := len(connecting))
+            if place < 2:
+                await both.wait()
+            if place == 1:
+                await asyncio.to_thread(was_refused.wait, 30)
+            return await connect(*arguments)
+
+        return connect_in_turn
+
+    def refused(*arguments, original=limits.Pace.refused):
+        original(*arguments)
+        was_refused.set()
+
+    def withdrawn(*arguments, original=limits.Overtaken.__init__):
+        overtaken.append(original(*arguments))
+
+    overtaken = []
+    monkeypatch.setattr(limits.Pace, "refused", refused)
+    monkeypatch.setattr(limits.Overtaken, "__init__", withdrawn)
+    if is_native:
+        monkeypatch.setattr(native.NativeTransport, "_connect", held(native.NativeTransport._connect))
+    else:
+        send = portable.PortableTransport.handle_async_request
+        monkeypatch.setattr(portable.PortableTransport, "handle_async_request", held(send))
+        monkeypatch.setattr(
+            default._Pool, "_build", lambda pool: portable.PortableTransport(default.route_to(pool._url))
+        )
+    with Vendor("openai") as vendor:
+        answers = iter([error(429), "one", "two"])
+        vendor.otherwise = lambda _: next(answers)
+        bot = agentflow.ConversableAgent("bot", llm_config=vendor.config(), human_input_mode="NEVER")
+        user = agentflow.ConversableAgent("user", llm_config=False, human_input_mode="NEVER")
+        entry = {"sender": user, "recipient": bot, "message": "hi", "max_turns": 1, "silent": True}
+        options = {"store": tmp_path / "runs.db", "run_id": "r"} if is_stored else {}
+        queue = [entry | {"chat_id": 1}, entry | {"chat_id": 2}]
+        results = asyncio.run(agentflow.a_initiate_chats(queue, budget=agentflow.Budget(calls=3), **options))
+    assert ({result.summary for result in results.values()}, len(overtaken)) == ({"one", "two"}, 1)
 
 
 @pytest.mark.parametrize("headers", [None, {"retry-after": "1"}, {"retry-after-ms": "20"}])

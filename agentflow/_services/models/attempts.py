@@ -18,7 +18,7 @@ from .apis import APIS, Answer
 from .drafts import Draft, warn_once
 from .exchange import Exchange
 from .failures import Failure
-from .limits import LONGEST_WAIT, Allowance, Overtaken, allowance_of, pace_of
+from .limits import LONGEST_WAIT, Allowance, Overtaken, Share, allowance_of, pace_of
 from .prices import Price, price_of, warn_unpriced
 from .targets import Target
 from .trimming import estimate
@@ -70,23 +70,23 @@ class Sending:
             pace_of(self._target).raise_if_not_worth_waiting(self._target.max_retries)
         # Providers also count the output limit until they know better.
         expected = used = estimate([self._draft.messages, self._draft.tools]) + (self._quote.output_limit or 0)
-        await allowance.enter(expected, self._target.timeout)
+        await allowance.enter(share := Share(expected), self._target.timeout)
         try:
-            reply = await self._at_the_servers_pace()
+            reply = await self._at_the_servers_pace(partial(allowance.sending, share))
             used = reply.usage.prompt_tokens + reply.usage.completion_tokens
             return reply
         except Failure as failure:
             used = expected if failure.possibly_billed else 0
             raise
         finally:
-            allowance.leave(used - expected)
+            allowance.leave(share, used)
 
-    async def _at_the_servers_pace(self) -> ModelReply:
+    async def _at_the_servers_pace(self, on_sending: Callable[[], None] | None = None) -> ModelReply:
         pace = pace_of(self._target)
         while True:
             ticket = await pace.enter(self._target, has_fallback=self._has_fallback)
             try:
-                reply = await self._watched(partial(pace.confirm, ticket))
+                reply = await self._watched(partial(pace.confirm, ticket, on_sending))
             except Overtaken:
                 pace.leave(served=False)
                 continue
@@ -99,7 +99,7 @@ class Sending:
             pace.leave(served=True)
             return reply
 
-    async def _watched(self, last_check: Callable[[], None]) -> ModelReply:
+    async def _watched(self, last_check: Callable[..., None]) -> ModelReply:
         target, draft, watcher = self._target, self._draft, self._watcher
         provider = target.endpoint.provider.name
         url = target.endpoint.url(draft.quirks.api, target.model, draft.quirks, stream=draft.stream)

@@ -7,16 +7,19 @@ import math
 import os
 import random
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import anyio
 
 from ..._values.errors import ModelTimeout
 from .failures import Failure
+from .rates import LearnedRate
 from .targets import Limits, Target
 
 LONGEST_WAIT = 120.0
@@ -24,11 +27,10 @@ LONGEST_WAIT = 120.0
 CATCH_UP_SECONDS = 0.1
 """Calls that a late timer held back may go together."""
 TOKEN_BURST_SECONDS = 10.0
-FIRST_RATE = 10.0
-LOWEST_RATE, HIGHEST_RATE = 0.1, 1e5
-MARGIN = 0.97
-PROBING = 3e-5
-"""The rate regains its margin after about 45 calls without a refusal, and has doubled after about 215."""
+MINUTE = 60.5
+"""With room for one request to take longer on its way than the next."""
+MOST_DOUBLINGS = 3
+"""Of the pause, while a server refuses everything and names no wait."""
 EXTRA_ROUNDS = 3
 OUTAGE_SECONDS = 65.0
 """Waiting calls give up when nothing but 429s has come for `max_retries` and `EXTRA_ROUNDS` rounds, and for
@@ -93,6 +95,43 @@ class _Gate:
                 loop.call_soon_threadsafe(line.changed.set)
 
 
+@dataclass(slots=True)
+class Share:
+    """One call's part of a limit on tokens."""
+
+    tokens: int
+    is_sent: bool = False
+    has_lapsed: bool = False
+
+
+class _Minute:
+    """The tokens of the calls that were sent in the last minute, and of those about to be."""
+
+    def __init__(self, most: float) -> None:
+        self._most, self._total = most, 0
+        self._sent: deque[tuple[float, Share]] = deque()
+
+    def wait_for(self, tokens: int, now: float) -> float:
+        while self._sent and self._sent[0][0] <= now:
+            _, share = self._sent.popleft()
+            self._total, share.has_lapsed = self._total - share.tokens, True
+        if not self._total or self._total + tokens <= self._most:  # a call above the limit has its minute to itself
+            return 0
+        return self._sent[0][0] - now if self._sent else MINUTE
+
+    def add(self, share: Share) -> None:
+        self._total += share.tokens
+
+    def stamp(self, share: Share, now: float) -> None:
+        share.is_sent = True
+        self._sent.append((now + MINUTE, share))
+
+    def correct(self, share: Share, used: int) -> None:
+        used = used if share.is_sent else 0
+        if not share.has_lapsed:
+            self._total, share.tokens = self._total + used - share.tokens, used
+
+
 class Allowance(_Gate):
     """The limits that a config states. Requests are spaced evenly, since providers also count by the second."""
 
@@ -101,14 +140,19 @@ class Allowance(_Gate):
         self._places = limits.in_flight or math.inf
         self._per_request = 60 / (limits.requests_per_minute or math.inf)
         self._per_token = 60 / (limits.tokens_per_minute or math.inf)
+        self._minute = _Minute(limits.tokens_per_minute) if limits.tokens_per_minute else None
         self._requests_paid_at = self._tokens_paid_at = -math.inf
         self._last_entry = monotonic()
 
-    async def enter(self, tokens: int, timeout: float) -> None:
+    async def enter(self, share: Share, timeout: float) -> None:
+        tokens = share.tokens
+
         def admit(now: float) -> float:
             if self._in_flight >= self._places:
                 return self._patience(now, timeout)
             wait = max(self._requests_paid_at, self._tokens_paid_at) - now
+            if self._minute is not None and (wait := max(wait, self._minute.wait_for(tokens, now))) <= 0:
+                self._minute.add(share)
             if wait <= 0:
                 self._in_flight += 1
                 self._last_entry = now
@@ -125,9 +169,17 @@ class Allowance(_Gate):
             raise Failure(text, ModelTimeout, retry=False, billed=False)
         return left
 
-    def leave(self, tokens_beyond_estimate: int) -> None:
+    def sending(self, share: Share) -> None:
+        """Its minute begins now, however long a 429 has held it since `enter`."""
+        if self._minute is not None:
+            with self._lock:
+                self._minute.stamp(share, monotonic())
+
+    def leave(self, share: Share, used: int) -> None:
         with self._lock:
-            self._tokens_paid_at += tokens_beyond_estimate * self._per_token
+            self._tokens_paid_at += (used - share.tokens) * self._per_token
+            if self._minute is not None:
+                self._minute.correct(share, used)
             self._exit()
 
 
@@ -135,28 +187,27 @@ class Overtaken(Exception):
     """A 429 came between a call's passing the gate and its reaching the wire, so it goes back to the gate unsent."""
 
 
-class Ticket(NamedTuple):
+@dataclass(slots=True)
+class Ticket:
     round: int
-    place: int
-    """How many calls started before it in that round."""
-    time: float
+    place: int = 0
+    """How many calls were sent before it in that round."""
+    sent_at: float = 0.0
 
 
 class Pace(_Gate):
-    """The rate that a server's 429s reveal. Until the first of them, every call passes at once.
+    """Keeps to the rate that a server's 429s reveal. Until the first of them, every call passes at once.
 
-    A round runs from one refusal to the next. In it the server's bucket goes from empty to empty, so what it
-    accepted meanwhile is its rate.
+    A round runs from one refusal to the next. The calls that were on the wire with a refused one end no further round.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.served = 0
-        self._rate = self._rate_before = math.inf
-        self._measured: float | None = None
+        self._rate: LearnedRate | None = None
         self._next = self._paused_until = 0.0
-        self._round = self._started = self._fruitless_rounds = self._last_served_round = 0
-        self._round_began = self._last_progress = monotonic()
+        self._round = self._sent = self._fruitless_rounds = self._last_served_round = 0
+        self._counting_since = self._last_progress = monotonic()
         self._refusal: Failure | None = None
 
     def raise_if_not_worth_waiting(self, max_retries: int) -> None:
@@ -166,37 +217,50 @@ class Pace(_Gate):
             raise _given_up(refusal)
 
     async def enter(self, target: Target, *, has_fallback: bool) -> Ticket:
-        arrived, max_retries = self._round, target.max_retries
-        tickets = []
-
-        def admit(now: float) -> float:
-            if self._refusal and has_fallback:
-                self.raise_if_not_worth_waiting(max_retries)
-            if self._refusal and min(self._fruitless_rounds, self._round - arrived) > max_retries + EXTRA_ROUNDS:
-                patience = OUTAGE_SECONDS if self._refusal.delay is None else BROKEN_PROMISE_SECONDS
-                if now - self._last_progress > patience:
-                    raise _given_up(self._refusal)
-            if (due := max(self._next, self._paused_until)) > now:
-                return due - now
-            if self._rate < math.inf:
-                # Calls that passed the stated limit during a pause have piled up here, so it holds again.
-                stated = (target.limits and target.limits.requests_per_minute) or math.inf
-                self._next = max(due, now - CATCH_UP_SECONDS) + 1 / min(self._rate, stated / 60)
-            elif now - self._round_began > 1:
-                self._round_began, self._started = now, 0
-            tickets.append(Ticket(self._round, self._started, now))
-            self._in_flight += 1
-            self._started += 1
-            return 0
-
+        with self._lock:
+            if self._rate is None and not self._lines:
+                self._in_flight += 1
+                return Ticket(self._round)
+        ticket = Ticket(self._round)
+        admit = partial(self._admit, ticket, target, has_fallback)
         # A call that may leave for its fallback must not stand behind one that will wait longer.
-        await self._queue(admit, max_retries if has_fallback else None)
-        return tickets[0]
+        await self._queue(admit, target.max_retries if has_fallback else None)
+        return ticket
 
-    def confirm(self, ticket: Ticket) -> None:
-        """Just before the request is written. A whole burst passes `enter` before the first of it has connected."""
-        if ticket.round != self._round:
-            raise Overtaken
+    def _admit(self, ticket: Ticket, target: Target, has_fallback: bool, now: float) -> float:
+        if self._refusal and has_fallback:
+            self.raise_if_not_worth_waiting(target.max_retries)
+        fruitless_rounds = min(self._fruitless_rounds, self._round - ticket.round)
+        if self._refusal and fruitless_rounds > target.max_retries + EXTRA_ROUNDS:
+            patience = OUTAGE_SECONDS if self._refusal.delay is None else BROKEN_PROMISE_SECONDS
+            if now - self._last_progress > patience:
+                raise _given_up(self._refusal)
+        if (due := max(self._next, self._paused_until)) > now:
+            return due - now
+        if self._rate is not None:
+            # Calls that passed the stated limit during a pause have piled up here, so it holds again.
+            stated = (target.limits and target.limits.requests_per_minute) or math.inf
+            self._next = max(due, now - CATCH_UP_SECONDS) + 1 / min(self._rate.per_second, stated / 60)
+        ticket.round = self._round
+        self._in_flight += 1
+        return 0
+
+    def confirm(self, ticket: Ticket, on_sending: Callable[[], None] | None, *, is_connected: bool = True) -> None:
+        """Before connecting, and before writing: a whole burst passes `enter` before the first of it is sent."""
+        with self._lock:
+            if ticket.round != self._round:
+                raise Overtaken
+            if not is_connected:
+                return
+            now = monotonic()
+            if self._rate is not None:
+                self._rate.sent(now)
+            elif now - self._counting_since > 1:
+                self._counting_since, self._sent = now, 0
+            ticket.place, ticket.sent_at = self._sent, now
+            self._sent += 1
+        if on_sending is not None:
+            on_sending()
 
     def leave(self, *, served: bool) -> None:
         with self._lock:
@@ -206,37 +270,27 @@ class Pace(_Gate):
                 return
             self._fruitless_rounds, self._last_progress, self._last_served_round = 0, self._last_exit, self._round
             if not self._in_flight and not self._lines:  # with nobody left to slow, the rate is forgotten
-                self._rate, self._measured, self._refusal, self._next = math.inf, None, None, 0.0
-            elif self._measured is None:  # one refusal may be chance, so the rate grows fast until there is another
-                self._rate += 1
-            else:
-                self._rate = min(HIGHEST_RATE, self._rate * (1 + min(0.01, PROBING * self._started)))
+                self._rate, self._refusal, self._next = None, None, 0.0
 
     def refused(self, ticket: Ticket, failure: Failure) -> None:
         """In place of `leave`, after a 429."""
         with self._lock:
+            pause = self._own_pause(ticket) if failure.delay is None else failure.delay
             if ticket.round == self._round:
-                if ticket.place or self._rate == math.inf:
-                    self._adjust_rate(ticket)
-                    self._round_began = ticket.time
-                else:  # nothing got through, so there is nothing to measure yet
-                    self._fruitless_rounds += 1
-                    self._rate = max(min(self._rate, FIRST_RATE), self._rate / 2)
-                self._round, self._started = self._round + 1, 0
-            pause = backoff(0) if failure.delay is None else failure.delay
+                if self._rate is None:
+                    self._rate, self._last_progress = LearnedRate(ticket.place, ticket.sent_at, pause), monotonic()
+                else:
+                    self._rate.refused(ticket.place, ticket.sent_at, pause, pause_is_named=failure.delay is not None)
+                    self._fruitless_rounds += not ticket.place
+                self._round, self._sent = self._round + 1, 0
             self._paused_until, self._refusal = max(self._paused_until, monotonic() + pause), failure
             self._exit()
 
-    def _adjust_rate(self, refused: Ticket) -> None:
-        if self._rate == math.inf:
-            self._rate, self._last_progress = max(FIRST_RATE, refused.place), monotonic()
-        elif self._measured is not None and self._rate < self._measured:
-            # Refused though we had slowed enough, so the rate may not be the cause. If it is, the next round says so.
-            self._rate = min(HIGHEST_RATE, 2 * self._rate_before)
-        else:
-            measured = refused.place / max(refused.time - self._round_began, 1e-3)
-            self._measured = max(LOWEST_RATE, min(self._rate, measured))
-            self._rate_before, self._rate = self._rate, max(self._rate / 4, self._measured * MARGIN)
+    def _own_pause(self, refused: Ticket) -> float:
+        """It grows while nothing gets through, until the waiting calls have only their last rounds to go."""
+        if refused.place or monotonic() - self._last_progress > OUTAGE_SECONDS:
+            return backoff(0)
+        return backoff(min(self._fruitless_rounds, MOST_DOUBLINGS))
 
 
 def _given_up(refusal: Failure) -> Failure:

@@ -18,7 +18,8 @@ async def open_response(request: httpx.Request, *, client: Any = None) -> httpx.
     """The response, with its body unread. The caller closes it, and holds `loop_resources()` until then.
 
     Only the connect timeout in `request.extensions` is meant for this layer: deadlines are the caller's.
-    A function there, `last_check`, is called as late as can be before the request is written, and may raise.
+    A function there, `last_check`, is called once as late as can be before the request is written, and may raise.
+    It may also be called earlier, with `is_connected=False`.
     """
     try:
         if client is None:

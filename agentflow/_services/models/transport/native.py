@@ -54,9 +54,9 @@ class NativeTransport(httpx.AsyncBaseTransport):
         if self._is_forwarded:
             target, headers = b"http://%b%b" % (self._url.netloc, target), [*headers, *self._proxy_headers()]
         data = _head(request.method.encode(), target, headers) + request.content
-        last_check = request.extensions.get("last_check") or (lambda: None)
+        last_check = request.extensions.get("last_check") or (lambda **_: None)
         if (connection := self._reused() or await self._handed_over()) is None:
-            last_check()
+            last_check(is_connected=False)
             connection = await self._connect()
         try:
             last_check()
