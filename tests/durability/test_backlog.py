@@ -25,7 +25,7 @@ async def test_chats_without_a_model_wait_for_a_store_that_is_behind(lab, monkey
     await a_initiate_chats([entry(user, peer)], store="runs.db")
     with closing(sqlite3.connect("runs.db", isolation_level=None)) as other:
         running = asyncio.create_task(a_initiate_chats(queue, store="runs.db"))
-        await eventually(lambda: begun)
+        await eventually(lambda: len(begun) >= 10)
         await asyncio.sleep(0.1)
         while_locked = len(begun)
         other.rollback()

@@ -6,9 +6,11 @@ import subprocess
 import time
 from contextlib import ExitStack
 
+import psycopg
 import pytest
 
 from agentflow import StoreError
+from agentflow._services.store.postgres import _Connection
 from tests.runtime.test_behaviour import stored_events
 from tests.support.lab import contents, eventually
 from tests.temporal.servers import Gate, Server, agentflow_command
@@ -84,8 +86,7 @@ async def test_sigterm_lets_a_chat_finish_and_takes_no_other(lab, make_service, 
         run = await service.start("f")
         await eventually(lambda: lab.calls == 2)
         worker.terminate()
-        with pytest.raises(subprocess.TimeoutExpired):
-            await asyncio.to_thread(worker.wait, 1)
+        assert await asyncio.to_thread(worker.stdout.readline) == "Draining\n"
         slow.set()
         assert await asyncio.to_thread(worker.wait) == 0
         assert (list((await service.store.load(run.id)).results), lab.calls) == ([0], 3)
@@ -94,15 +95,24 @@ async def test_sigterm_lets_a_chat_finish_and_takes_no_other(lab, make_service, 
     assert lab.calls == 4
 
 
-async def test_a_run_survives_a_restart_of_postgresql(lab, make_runtime, postgres):
-    slow = Gate("two")
+async def test_a_run_survives_a_restart_of_postgresql(lab, make_runtime, postgres, monkeypatch):
+    slow, attempt, refused = Gate("two"), _Connection._attempt, []
+
+    def noting_refusals(connection, work, *arguments):
+        try:
+            return attempt(connection, work, *arguments)
+        except psycopg.OperationalError:
+            refused.append(getattr(work, "func", work).__name__)
+            raise
+
+    monkeypatch.setattr(_Connection, "_attempt", noting_refusals)
     lab.config("bot", "one", slow, "three", "four")
     async with make_runtime(flows(lab.url)) as runtime:
         run = await runtime.start("f")
         await eventually(lambda: lab.calls == 2)
         await asyncio.to_thread(postgres.stop)
         slow.set()
-        await asyncio.sleep(1)
+        await eventually(lambda: "_apply" in refused)  # a write, and not only a poll
         await asyncio.to_thread(postgres.start)
         assert await transcripts(run) == WHOLE
     assert lab.calls == 4
