@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from ..._values.errors import AgentflowError, StoreError
+from .starvation import make_way_for
 from .transaction import Connection, Driver, Transaction
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class Job(Generic[T]):
         self.future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def outcome(self) -> T:
+        make_way_for(self.future)
         await self.future
         if self.error is not None:
             raise self.error
