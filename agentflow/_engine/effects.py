@@ -56,8 +56,8 @@ async def perform(
     run, journal = place.chat.run, place.chat.journal
     try:
         run.raise_if_halted()
-        if run.is_winding_down and place.can_unwind:  # a tool at work may need calls of its own to finish
-            await run.wait_to_be_cancelled()
+        if run.intents.is_winding_down and place.can_unwind:  # a tool at work may need calls of its own to finish
+            await run.intents.wait_to_be_cancelled()
         slot = journal.locate(place.lane, kind, request)
         recorded = slot.recorded
         if recorded is not None and recorded.state == "done":
@@ -72,7 +72,7 @@ async def perform(
         if repeatable or not journal.is_stored:
             value = await _carry_out(place, writer, work, can_unwind)
         else:
-            with run.holding_an_intent():
+            with run.intents.holding_one():
                 writer.post("started")
                 await run.flush()
                 try:

@@ -105,7 +105,7 @@ class _Attempt:
             self.chats.run_chat,
             limit=options.chat_limit,
             on_error=options.on_error,
-            wind_down=run.wind_down,
+            wind_down=run.intents.wind_down,
         )
 
     async def make(self) -> None:
@@ -192,7 +192,7 @@ class _Attempt:
 
     async def _pass_with_questions(self, log: RunLog) -> set[str]:
         run = self._run
-        run.room = WaitingRoom(log, self.scheduler, lambda: run.has_a_tool_at_work)
+        run.room = WaitingRoom(log, self.scheduler, run.intents.any_is_open)
         async with anyio.create_task_group() as group:
             group.start_soon(self._holding_errors, run.room.watch, group.cancel_scope)
             await self._holding_errors(self.scheduler.run, group.cancel_scope)

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
-import threading
 import uuid
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-
-import anyio
 
 from .._services.console import Console
 from .._services.observers import observers
 from .._values.events import BaseEvent
 from .._values.records import Charge, Effect, Record, RunLog
+from .event_order import EventOrder
 from .feed import Feed
+from .intents import Intents
 from .memory import Home, Outside, Private, Source
 from .options import Options
 from .pacing import take_turn
@@ -25,7 +21,6 @@ from .participant import Participant, Settings
 from .spending import Account
 from .waiting import WaitingRoom
 
-GRACE_SECONDS = 2.0
 _ROWS = (Charge, Effect)
 """The commonest records. pydantic is slow to say that they are no events."""
 
@@ -66,25 +61,20 @@ class Run:
         self.ended = False
         self.feed = Feed(options.on_event) if options.on_event else None
         self.account = Account(options.budget)
+        self.intents = Intents()
         self.room: WaitingRoom | None = None
         self.cast: Callable[[], Iterable[Participant]] = tuple
         """All the agents that its plan reaches."""
         self._outer = outer
         self._settings: dict[Home, Settings] = {}
         self._halted_by: BaseException | None = None
-        self._intents: list[None] = []
-        self._winding_down_on: asyncio.AbstractEventLoop | None = None
-        self._wound_down = asyncio.Event()
-        self._seq = 0
-        self._numbering = threading.Lock()
-        self._uncommitted: deque[BaseEvent] = deque()
-        """Posted events, and the tokens that came after them and must not overtake them."""
+        self._order = EventOrder([*([self.feed.put] if self.feed else ()), *([host.on_event] if host else ())])
         self._charges = itertools.count(1)
         self._attempt = uuid.uuid4().hex[:12]
 
     def attach(self, log: RunLog) -> None:
-        self.log, self._seq, self.is_new = log, log.last_seq, log.earlier is None
-        log.on_commit = self._committed
+        self.log, self.is_new = log, log.earlier is None
+        self._order.follow(log)
 
     @property
     def public_id(self) -> str | None:
@@ -122,38 +112,6 @@ class Run:
         """Start no more effects. Those in flight may finish, since they are paid for already."""
         self._halted_by = self._halted_by or error
 
-    @contextmanager
-    def holding_an_intent(self) -> Iterator[None]:
-        self._intents.append(None)
-        try:
-            yield
-        finally:
-            self._intents.pop()
-
-    @property
-    def has_a_tool_at_work(self) -> bool:
-        return bool(self._intents)
-
-    @property
-    def is_winding_down(self) -> bool:
-        """Not on another loop, whose work nobody would cancel."""
-        return self._winding_down_on is not None and self._winding_down_on is asyncio.get_running_loop()
-
-    async def wind_down(self) -> None:
-        """Before a failure cancels the other chats, give their tools a moment, so that they are not left in doubt."""
-        self._winding_down_on = asyncio.get_running_loop()
-        try:
-            with anyio.move_on_after(GRACE_SECONDS):
-                while self._intents:
-                    await anyio.sleep(0.01)
-        finally:
-            self._wound_down.set()
-
-    async def wait_to_be_cancelled(self) -> None:
-        """Returns only to work that the cancellation does not reach, such as a shielded clean-up."""
-        await self._wound_down.wait()
-        await anyio.sleep(0.05)
-
     def raise_if_halted(self) -> None:
         if self._halted_by is not None:
             raise self._halted_by
@@ -163,27 +121,18 @@ class Run:
         events = [record for record in records if type(record) not in _ROWS and isinstance(record, BaseEvent)]
         for event in events:
             self.observe(event)
-        if self.log is not None:
-            if events and self.wants_tokens:
-                with self._numbering:
-                    self.log.post(*records)
-                    self._uncommitted += events
-            elif records:
-                self.log.post(*records)
-        elif self.feed is not None:
-            with self._numbering:
-                for event in events:
-                    self._seq = event.seq = self._seq + 1
-                    self.feed.put(event)
+        if self.log is None:
+            if self.feed is not None:
+                self._order.tell_unstored(events)
+        elif events and self.wants_tokens:
+            self._order.tell_once_committed(self.log, records, events)
+        elif records:
+            self.log.post(*records)
 
     def announce(self, event: BaseEvent) -> None:
         """Tell of an event that is never stored."""
-        with self._numbering:
-            event.run_id, event.seq = self.id, self._seq
-            if self._uncommitted and event.type == "token":
-                self._uncommitted.append(event)
-            else:
-                self._hand_over(event)
+        event.run_id = self.id
+        self._order.tell_live(event)
 
     async def flush(self) -> None:
         if self.log is not None:
@@ -203,21 +152,3 @@ class Run:
         self.console.observe(event)
         for observer in observers:
             observer(self, event)
-
-    def _committed(self, events: Sequence[BaseEvent]) -> None:
-        held = self._uncommitted
-        with self._numbering:
-            for event in events:
-                self._seq = event.seq
-                self._hand_over(event)
-                if held and held[0] is event:
-                    held.popleft()
-                while held and held[0].type == "token":
-                    held[0].seq = self._seq
-                    self._hand_over(held.popleft())
-
-    def _hand_over(self, event: BaseEvent) -> None:
-        if self.feed is not None:
-            self.feed.put(event)
-        if self.host is not None:
-            self.host.on_event(event)
