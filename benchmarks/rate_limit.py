@@ -1,8 +1,9 @@
 """Many chats against a server that limits its rate: do all finish, how near the limit, and how many are refused?
 
-    python benchmarks/rate_limit.py [--quick]
+    python benchmarks/rate_limit.py [--quick] [--style STYLE] [--no-retry-after] [--round-trip MS]
 
 It runs twice: with the limit stated in the config, and with the limit left for the 429s to reveal.
+The server has a process of its own, so the client does not wait for it.
 """
 
 from __future__ import annotations
@@ -10,14 +11,17 @@ from __future__ import annotations
 import argparse
 import asyncio
 import json
+import multiprocessing
 import re
 import sys
 import time
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 import agentflow
 
+RATE = 100
 CALLS_PER_CHAT = 4
 LATENCY = 0.2
 LEAST_OF_RATE = 0.9
@@ -31,35 +35,39 @@ REPLY = {
 
 
 class LimitedServer:
-    """A token bucket that holds one second's requests."""
+    """Allows one second's requests at once: from a token bucket, in each second of the clock, or in any second."""
 
-    def __init__(self, rate: int) -> None:
-        self.rate = rate
+    def __init__(self, options: argparse.Namespace) -> None:
         self.accepted: list[float] = []
         self.refused = 0
-        self._tokens, self._filled = float(rate), time.monotonic()
+        self._style, self._one_way = options.style, options.round_trip / 2000
+        self._refusal = "429 Too Many Requests" + ("" if options.no_retry_after else "\r\nRetry-After: 1")
+        self._tokens, self._filled = float(RATE), time.monotonic()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
             while True:
                 head = await reader.readuntil(b"\r\n\r\n")
                 await reader.readexactly(int(re.findall(rb"(?i)content-length: (\d+)", head)[0]))
-                if self._admit():
-                    await asyncio.sleep(LATENCY)
+                await asyncio.sleep(self._one_way)
+                if self._has_room(now := time.monotonic()):
+                    self.accepted.append(now)
+                    await asyncio.sleep(LATENCY + self._one_way)
                     writer.write(_response("200 OK", REPLY))
                 else:
                     self.refused += 1
-                    writer.write(_response("429 Too Many Requests\r\nRetry-After: 1", {"error": "Slow down."}))
+                    await asyncio.sleep(self._one_way)
+                    writer.write(_response(self._refusal, {"error": "Slow down."}))
         writer.close()
 
-    def _admit(self) -> bool:
-        now = time.monotonic()
-        self._tokens, self._filled = min(self.rate, self._tokens + (now - self._filled) * self.rate), now
-        if self._tokens < 1:
-            return False
-        self._tokens -= 1
-        self.accepted.append(now)
-        return True
+    def _has_room(self, now: float) -> bool:
+        if self._style != "bucket":
+            window_began = int(now) if self._style == "fixed" else now - 1
+            return len(self.accepted) < RATE or self.accepted[-RATE] < window_began
+        self._tokens, self._filled = min(RATE, self._tokens + (now - self._filled) * RATE), now
+        has_room = self._tokens >= 1
+        self._tokens -= has_room
+        return has_room
 
 
 def _response(status: str, payload: dict[str, Any]) -> bytes:
@@ -67,36 +75,56 @@ def _response(status: str, payload: dict[str, Any]) -> bytes:
     return f"HTTP/1.1 {status}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
 
 
-async def measure(chats: int, rate: int, *, stated: bool, judges_rate: bool) -> bool:
-    server = LimitedServer(rate)
-    async with await asyncio.start_server(server.serve, "127.0.0.1", 0, backlog=4096) as listener:
-        url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}/v1"
-        config = {"model": "limited", "base_url": url, "api_key": "none", "price": [0, 0]}
-        config |= {"requests_per_minute": rate * 60} if stated else {}
-        bot = agentflow.ConversableAgent("bot", llm_config=config, human_input_mode="NEVER")
-        user = agentflow.ConversableAgent("user", llm_config=False, human_input_mode="NEVER", default_auto_reply="more")
-        entry = {"sender": user, "recipient": bot, "message": "hi", "max_turns": CALLS_PER_CHAT, "silent": True}
-        queue = [entry | {"chat_id": number} for number in range(chats)]
-        results = await agentflow.a_initiate_chats(queue, max_concurrency=chats, on_error="continue")
-    done = sum(result.status == "done" for result in results.values())
-    # Without a stated limit, the bucket's opening contents go at once and would flatter the rate.
-    steady = server.accepted[0 if stated else rate :]
-    of_rate = (len(steady) - 1) / (steady[-1] - server.accepted[0]) / rate
-    refused = server.refused / (server.refused + len(server.accepted))
+def _serve(options: argparse.Namespace, parent: Connection) -> None:
+    """Sends its port, and its counts when it is asked for them."""
+
+    async def until_asked() -> None:
+        async with await asyncio.start_server(server.serve, "127.0.0.1", 0, backlog=4096) as listener:
+            parent.send(listener.sockets[0].getsockname()[1])
+            await asyncio.to_thread(parent.recv)
+            parent.send((server.accepted, server.refused))
+
+    server = LimitedServer(options)
+    asyncio.run(until_asked())
+
+
+def _chat(port: int, chats: int, *, stated: bool) -> int:
+    config = {"model": "limited", "base_url": f"http://127.0.0.1:{port}/v1", "api_key": "none", "price": [0, 0]}
+    config |= {"requests_per_minute": RATE * 60} if stated else {}
+    bot = agentflow.ConversableAgent("bot", llm_config=config, human_input_mode="NEVER")
+    user = agentflow.ConversableAgent("user", llm_config=False, human_input_mode="NEVER", default_auto_reply="more")
+    entry = {"sender": user, "recipient": bot, "message": "hi", "max_turns": CALLS_PER_CHAT, "silent": True}
+    queue = [entry | {"chat_id": number} for number in range(chats)]
+    results = asyncio.run(agentflow.a_initiate_chats(queue, max_concurrency=chats, on_error="continue"))
+    return sum(result.status == "done" for result in results.values())
+
+
+def measure(options: argparse.Namespace, *, stated: bool) -> bool:
+    chats, context = 100 if options.quick else 500, multiprocessing.get_context("spawn")
+    server, its_end = context.Pipe()
+    context.Process(target=_serve, args=(options, its_end), daemon=True).start()
+    its_end.close()
+    done = _chat(server.recv(), chats, stated=stated)
+    server.send(None)
+    accepted, refusals = server.recv()
+    # Without a stated limit, the first second's requests go at once and would flatter the rate.
+    of_rate = (len(accepted) - (0 if stated else RATE) - 1) / (accepted[-1] - accepted[0]) / RATE
+    refused = refusals / (refusals + len(accepted))
     label = "stated" if stated else "learned"
-    print(f"limit {label:7}  {done}/{chats} chats done  {of_rate:.1%} of {rate}/s  {refused:.1%} of requests refused")
-    return done == chats and (not (stated and judges_rate) or (of_rate >= LEAST_OF_RATE and refused < MOST_REFUSED))
+    print(f"limit {label:7}  {done}/{chats} chats done  {of_rate:.1%} of {RATE}/s  {refused:.1%} of requests refused")
+    return done == chats and (options.quick or (of_rate >= LEAST_OF_RATE and refused < MOST_REFUSED))
 
 
-async def main() -> int:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="100 chats, checking only that they finish")
-    quick = parser.parse_args().quick
-    passed = [
-        await measure(100 if quick else 500, 100, stated=stated, judges_rate=not quick) for stated in (True, False)
-    ]
+    parser.add_argument("--style", choices=("bucket", "fixed", "sliding"), default="bucket", help="how it counts")
+    parser.add_argument("--no-retry-after", action="store_true", help="its 429s name no wait")
+    parser.add_argument("--round-trip", type=float, default=0, metavar="MS", help="added to each request")
+    options = parser.parse_args()
+    passed = [measure(options, stated=stated) for stated in (True, False)]
     return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(main()))
+    sys.exit(main())

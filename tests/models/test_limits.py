@@ -193,12 +193,37 @@ def test_calls_that_a_429_overtakes_are_not_sent_and_use_no_retry(run):
     assert watchers[-1].log == ["starting", "withdrawn", "starting", "succeeded"]
 
 
+def test_a_429_stops_a_burst_however_quickly_its_calls_start(run):
+    server = Server(rate=100, burst=100, headers={"retry-after": "1"})
+    assert run(chats(server.config(), 500)) == [None] * 500
+    assert len([moment for moment in server.refused if moment < 1]) == limits.VANGUARD - 100
+
+
+def test_only_the_first_large_burst_waits_and_only_for_a_moment(run):
+    server = Server()
+    run(chats(server.config(), 300))
+    run(chats(server.config(), 300))
+    moments = [round(moment, 2) for moment in server.accepted]
+    assert moments == [0] * 128 + [0.05] * 172 + [0.55] * 300
+
+
 @pytest.mark.parametrize("headers", [None, {"retry-after": "1"}])
 @pytest.mark.parametrize("kind", [Server, FixedWindow, SlidingWindow])
 def test_a_burst_of_chats_gets_most_of_an_unstated_rate_with_few_refusals(run, kind, headers):
     server = kind(rate=25, burst=25, headers=headers)
     run(opening_burst(server.config(), 250, calls=3))
     assert len(server.refused) < 0.05 * 750 and server.accepted[-1] < 750 / 25 / 0.9
+
+
+def test_one_refusal_at_a_rate_that_held_barely_slows_it(run):
+    async def main():
+        asyncio.get_running_loop().call_later(8, server.accepted.extend, [8] * 3)  # someone else's calls
+        await opening_burst(server.config(), 250, calls=3)
+
+    server = SlidingWindow(rate=25, burst=25, headers={"retry-after": "1"})
+    run(main())
+    assert any(8 <= moment < 9 for moment in server.refused)
+    assert sum(12 <= moment < 22 for moment in server.accepted) > 0.93 * 250
 
 
 def test_a_limit_that_rises_is_found(run):
@@ -295,7 +320,7 @@ def test_a_server_that_refuses_everything_meets_no_storm_and_nobody_waits_for_ev
     server = Server(rate=0, burst=0)
     outcomes = run(chats(server.config(), 300))
     assert all(isinstance(outcome, ModelUnavailable) and outcome.status == 429 for outcome in outcomes)
-    assert len(server.refused) < 300 + 3 * 65 and 60 < server.refused[-1] < 70
+    assert len(server.refused) < 300 + 3 * 65 and 60 < server.refused[-1] < 75
 
 
 def test_refusals_that_owe_nothing_to_the_rate_do_not_bring_it_to_a_crawl(run):

@@ -99,7 +99,7 @@ class Sending:
             pace.leave(served=True)
             return reply
 
-    async def _watched(self, last_check: Callable[..., None]) -> ModelReply:
+    async def _watched(self, last_check: Callable[..., Any]) -> ModelReply:
         target, draft, watcher = self._target, self._draft, self._watcher
         provider = target.endpoint.provider.name
         url = target.endpoint.url(draft.quirks.api, target.model, draft.quirks, stream=draft.stream)

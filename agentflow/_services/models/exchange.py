@@ -45,7 +45,7 @@ class Exchange:
         self._reader: StreamReader | None = None
         self._token: str | None = None
 
-    async def run(self, url: str, content: bytes, last_check: Callable[..., None]) -> Answer:
+    async def run(self, url: str, content: bytes, last_check: Callable[..., Any]) -> Answer:
         """Raises a `Failure`. Other errors, from `on_token`, `last_check` or the user's client, pass through."""
         target = self._target
         try:

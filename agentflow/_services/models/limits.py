@@ -8,7 +8,7 @@ import os
 import random
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -29,6 +29,10 @@ CATCH_UP_SECONDS = 0.1
 TOKEN_BURST_SECONDS = 10.0
 MINUTE = 60.5
 """With room for one request to take longer on its way than the next."""
+VANGUARD, LISTENING_SECONDS = 128, 0.05
+"""In the first large burst, the calls after so many wait up to this long, so that a 429 can stop them."""
+JITTER_SECONDS = 0.02
+"""In place of `CATCH_UP_SECONDS` at a rate that is held just under the server's, which leaves no room for more."""
 MOST_DOUBLINGS = 3
 """Of the pause, while a server refuses everything and names no wait."""
 EXTRA_ROUNDS = 3
@@ -193,6 +197,7 @@ class Ticket:
     place: int = 0
     """How many calls were sent before it in that round."""
     sent_at: float = 0.0
+    has_listened: bool = False
 
 
 class Pace(_Gate):
@@ -204,8 +209,9 @@ class Pace(_Gate):
     def __init__(self) -> None:
         super().__init__()
         self.served = 0
+        self._takes_bursts = False
         self._rate: LearnedRate | None = None
-        self._next = self._paused_until = 0.0
+        self._next = self._paused_until = self._vanguard_left_at = 0.0
         self._round = self._sent = self._fruitless_rounds = self._last_served_round = 0
         self._counting_since = self._last_progress = monotonic()
         self._refusal: Failure | None = None
@@ -240,37 +246,58 @@ class Pace(_Gate):
         if self._rate is not None:
             # Calls that passed the stated limit during a pause have piled up here, so it holds again.
             stated = (target.limits and target.limits.requests_per_minute) or math.inf
-            self._next = max(due, now - CATCH_UP_SECONDS) + 1 / min(self._rate.per_second, stated / 60)
+            late = JITTER_SECONDS if self._rate.is_held(now) else CATCH_UP_SECONDS
+            self._next = max(due, now - late) + 1 / min(self._rate.per_second, stated / 60)
         ticket.round = self._round
         self._in_flight += 1
         return 0
 
-    def confirm(self, ticket: Ticket, on_sending: Callable[[], None] | None, *, is_connected: bool = True) -> None:
-        """Before connecting, and before writing: a whole burst passes `enter` before the first of it is sent."""
+    def confirm(
+        self, ticket: Ticket, on_sending: Callable[[], None] | None, *, is_connected: bool = True
+    ) -> Awaitable[None] | None:
+        """Before connecting, and before writing: a whole burst passes `enter` before the first of it is sent.
+
+        What it returns, if anything, must be awaited before writing.
+        """
         with self._lock:
             if ticket.round != self._round:
                 raise Overtaken
             if not is_connected:
-                return
+                return None
             now = monotonic()
             if self._rate is not None:
                 self._rate.sent(now)
             elif now - self._counting_since > 1:
                 self._counting_since, self._sent = now, 0
+            elif self._sent >= VANGUARD and not self._takes_bursts and not ticket.has_listened:
+                # Less for each, so that they neither go all together if no 429 comes, nor end any later.
+                if (seconds := LISTENING_SECONDS - (now - self._vanguard_left_at) / 2) > 0:
+                    return self._listen(seconds, ticket, on_sending)
+            elif self._sent < VANGUARD:
+                self._vanguard_left_at = now
             ticket.place, ticket.sent_at = self._sent, now
             self._sent += 1
         if on_sending is not None:
             on_sending()
+        return None
+
+    async def _listen(self, seconds: float, ticket: Ticket, on_sending: Callable[[], None] | None) -> None:
+        await asyncio.sleep(seconds)
+        ticket.has_listened = True
+        self.confirm(ticket, on_sending)
 
     def leave(self, *, served: bool) -> None:
         with self._lock:
             self._exit()
             self.served += served
-            if not served or self._refusal is None:
+            if not served:
+                return
+            if self._refusal is None:
+                self._takes_bursts |= self._sent > VANGUARD
                 return
             self._fruitless_rounds, self._last_progress, self._last_served_round = 0, self._last_exit, self._round
             if not self._in_flight and not self._lines:  # with nobody left to slow, the rate is forgotten
-                self._rate, self._refusal, self._next = None, None, 0.0
+                self._rate, self._refusal, self._next, self._sent = None, None, 0.0, 0
 
     def refused(self, ticket: Ticket, failure: Failure) -> None:
         """In place of `leave`, after a 429."""
@@ -282,7 +309,7 @@ class Pace(_Gate):
                 else:
                     self._rate.refused(ticket.place, ticket.sent_at, pause, pause_is_named=failure.delay is not None)
                     self._fruitless_rounds += not ticket.place
-                self._round, self._sent = self._round + 1, 0
+                self._round, self._sent, self._takes_bursts = self._round + 1, 0, False
             self._paused_until, self._refusal = max(self._paused_until, monotonic() + pause), failure
             self._exit()
 

@@ -12,10 +12,11 @@ from collections import deque
 FIRST_RATE = 10.0
 LOWEST_RATE, HIGHEST_RATE = 0.1, 1e5
 FEW = 3
-MARGIN = 0.97
+SOUND_BURSTS = 1.5
+MARGIN = 0.98
 STEP_DOWN = 0.9
 PROBING = 3e-5
-"""The rate regains its margin after about 45 calls without a refusal, and has doubled after about 215."""
+"""The rate regains its margin after about 35 calls without a refusal, and a low one has doubled after about 215."""
 HOLD_IN_PAUSES = 30
 """So that pauses take a thirtieth of the time."""
 SHORTEST_HOLD, LONGEST_HOLD = 3.0, 60.0
@@ -41,13 +42,17 @@ class LearnedRate:
         self._probes = 0
         self._has_stepped_down = False
 
+    def is_held(self, now: float) -> bool:
+        return now < self._held_until
+
     def sent(self, now: float) -> None:
         self._sent.append(now)
         if not self._measured:  # one refusal may be chance, so the rate grows fast until there is another
             self.per_second += 1
-        elif now >= self._held_until:
+        elif not self.is_held(now):
             self._probes += 1
-            self.per_second = min(HIGHEST_RATE, self.per_second * (1 + min(0.01, PROBING * self._probes)))
+            growth = min(0.01, PROBING * self._probes)
+            self.per_second = min(HIGHEST_RATE, self.per_second + min(1, self.per_second * growth))
 
     def refused(self, accepted: int, sent_at: float, pause: float, *, pause_is_named: bool) -> None:
         """Ends a round, in which the server took `accepted` calls before the one that went at `sent_at`."""
@@ -63,10 +68,14 @@ class LearnedRate:
         self._at_round_start, self._probes = self.per_second, 0
 
     def _adjust(self, accepted: int, end: float, pause: float) -> None:
-        rate, was_holding, self._held_until = self.per_second, end < self._held_until, 0.0
+        rate, was_holding, self._held_until = self.per_second, self.is_held(end), 0.0
         took_a_burst = accepted >= STEP_DOWN * self._burst
         # A round that straddles two windows measures too much, and then a window explains the next refusal.
         fits_a_window = took_a_burst and accepted <= 2 * self._burst and rate > self._one_burst_in(pause)
+        if was_holding and accepted > self._burst * SOUND_BURSTS and self._measured <= rate <= self._burst:
+            # The rate was right for several windows, and then calls arrived in a bunch.
+            self.per_second, self._held_until = MARGIN * rate, end + _hold_after(pause)
+            return
         has_stepped_down, self._has_stepped_down = self._has_stepped_down, was_holding
         if rate < self._measured and (has_stepped_down or not fits_a_window):
             # Refused though we had slowed enough, so the rate may not be the cause. If it is, the next round says so.
@@ -82,7 +91,7 @@ class LearnedRate:
             likely = rate / 8
         else:
             likely = self._step_down(pause) if was_holding else self._before_overshooting(end, pause)
-            self._held_until = end + pause + min(max(HOLD_IN_PAUSES * pause, SHORTEST_HOLD), LONGEST_HOLD)
+            self._held_until = end + _hold_after(pause)
         self._before_slowing, self.per_second = rate, max(likely, MARGIN * self._measured)
 
     def _one_burst_in(self, window: float) -> float:
@@ -105,3 +114,7 @@ class LearnedRate:
             of_window = self._one_burst_in(times[-burst - 1] - times[-2 * burst - 1])
         of_window = min(of_window, self._one_burst_in(pause), STEP_DOWN * self.per_second)
         return max(MARGIN * min(of_bucket, self.per_second), of_window)
+
+
+def _hold_after(pause: float) -> float:
+    return pause + min(max(HOLD_IN_PAUSES * pause, SHORTEST_HOLD), LONGEST_HOLD)

@@ -19,13 +19,14 @@ async def open_response(request: httpx.Request, *, client: Any = None) -> httpx.
 
     Only the connect timeout in `request.extensions` is meant for this layer: deadlines are the caller's.
     A function there, `last_check`, is called once as late as can be before the request is written, and may raise.
-    It may also be called earlier, with `is_connected=False`.
+    What it returns, if anything, is awaited. It may also be called earlier, with `is_connected=False`.
     """
     try:
         if client is None:
             response = await (await default.transport_for(request)).handle_async_request(request)
         else:
-            request.extensions.pop("last_check", lambda: None)()
+            if held := request.extensions.pop("last_check", lambda: None)():
+                await held
             response = await borrowed.send(client, request)
     except httpx.LocalProtocolError:
         # The original quotes the header, which is most often the key.

@@ -59,7 +59,8 @@ class NativeTransport(httpx.AsyncBaseTransport):
             last_check(is_connected=False)
             connection = await self._connect()
         try:
-            last_check()
+            if held := last_check():
+                await held
             await connection.request(data)
         except BaseException:
             connection.close()

@@ -36,7 +36,9 @@ class PortableTransport(httpx.AsyncBaseTransport):
             if event.endswith("connect_tcp.complete"):
                 closers.append(info["return_value"].aclose)
             elif event.endswith("send_request_headers.started") and "last_check" in request.extensions:
-                request.extensions["last_check"](is_connected=info["request"].method != b"CONNECT")
+                held = request.extensions["last_check"](is_connected=info["request"].method != b"CONNECT")
+                if held:
+                    await held
 
         request.extensions["trace"] = note_socket
         try:
