@@ -89,7 +89,8 @@ def _serve(options: argparse.Namespace, parent: Connection) -> None:
 
 
 def _chat(port: int, chats: int, *, stated: bool) -> int:
-    config = {"model": "limited", "base_url": f"http://127.0.0.1:{port}/v1", "api_key": "none", "price": [0, 0]}
+    url = f"http://127.0.0.1:{port}/v1"
+    config: dict[str, Any] = {"model": "limited", "base_url": url, "api_key": "none", "price": [0, 0]}
     config |= {"requests_per_minute": RATE * 60} if stated else {}
     bot = agentflow.ConversableAgent("bot", llm_config=config, human_input_mode="NEVER")
     user = agentflow.ConversableAgent("user", llm_config=False, human_input_mode="NEVER", default_auto_reply="more")

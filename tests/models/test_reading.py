@@ -68,6 +68,74 @@ def test_a_reply_that_is_cut_anywhere_is_whole_or_a_failure(api, stream):
     assert failures > len(data) / 7 * 0.8
 
 
+def events_of(api):
+    return [json.loads(line[6:]) for line in wire(api, True).split(b"\n") if line.startswith(b"data: {")]
+
+
+def without(value, *keys):
+    if isinstance(value, dict):
+        return {key: without(item, *keys) for key, item in value.items() if key not in keys}
+    return [without(item, *keys) for item in value] if isinstance(value, list) else value
+
+
+USAGES = ("usage", "usageMetadata")
+ENDINGS = {
+    "chat": {"choices": []},
+    "responses": {"type": "response.completed", "response": {"output": []}},
+    "messages": {"type": "message_stop"},
+    "gemini": {},
+}
+
+
+@every_api
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_whole_reply_without_usage_is_kept(api, stream):
+    whole = without(events_of(api) if stream else json.loads(wire(api, False)), *USAGES)
+    answer = read_body(APIS[api], as_events(whole, done=api == "chat") if stream else json.dumps(whole).encode())
+    assert (*gist(answer)[:3], answer.failure) == (SAID.text, SAID.calls, None, None)
+
+
+@every_api
+def test_a_stream_that_a_gateway_closes_in_good_order_in_the_middle_of_its_text_is_not_whole(api):
+    events, cuts = without(events_of(api), *USAGES), 0
+    for end in range(len(events)):
+        if "" < "".join(StreamReader(APIS[api]).feed(as_events(events[:end]))) != SAID.text:
+            cuts += 1
+            with pytest.raises(Failure, match="cut off") as caught:
+                read(api, as_events([*events[:end], ENDINGS[api]], done=True))
+            assert caught.value.retry
+    assert cuts
+
+
+@pytest.mark.parametrize("api", ["responses", "messages", "gemini"])
+def test_a_plain_reply_that_does_not_say_it_has_finished_is_not_whole(api):
+    body = without(json.loads(wire(api, False)), "status", "stop_reason", "finishReason", *USAGES)
+    with pytest.raises(Failure, match="cut off"):
+        read_body(APIS[api], json.dumps(body).encode())
+
+
+def test_the_first_of_a_list_of_pieces_is_not_the_reply():
+    pieces = [json.loads(wire("gemini", False))] * 2
+    with pytest.raises(Failure, match="not in the API's format"):
+        read_body(APIS["gemini"], json.dumps(pieces).encode())
+    with pytest.raises(Failure, match="busy"):
+        read_body(APIS["gemini"], json.dumps([*pieces, {"error": {"code": 503, "message": "busy"}}]).encode())
+
+
+@pytest.mark.parametrize("place", ["event", "item"])
+def test_a_response_that_is_incomplete_anywhere_is_truncated(place):
+    item = {"type": "message", "content": [{"type": "output_text", "text": "Half"}]}
+    item |= {"status": "incomplete"} if place == "item" else {}
+    last = {"type": "response.completed" if place == "item" else "response.incomplete", "response": {"output": [item]}}
+    assert read("responses", as_events([last]))[1].finish_reason == "length"
+
+
+@pytest.mark.parametrize("reason", ["error", "cancelled", "timeout", "network_error"])
+def test_a_finish_reason_may_say_that_the_reply_broke_off(reason):
+    body = {"choices": [{"message": {"content": "Half"}, "finish_reason": reason}]}
+    assert read_body(APIS["chat"], json.dumps(body).encode()).failure.retry
+
+
 def damaged(value, data):
     """With one part, at any depth, replaced."""
     if not isinstance(value, dict | list) or not value or data.draw(st.integers(0, 5)) == 5:
@@ -81,8 +149,7 @@ def damaged(value, data):
 @every_api
 @given(st.data())
 def test_a_misshapen_reply_is_an_answer_or_a_failure(api, data):
-    lines = wire(api, True).split(b"\n")
-    events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+    events = events_of(api)
     place = data.draw(st.integers(0, len(events) - 1))
     events[place] = damaged(events[place], data)
     stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
@@ -106,6 +173,7 @@ def test_the_fields_of_an_event():
 
 
 def deltas(*sent, **last):
+    last = last or {"usage": {"prompt_tokens": 1}}
     return as_events([*({"choices": [{"delta": delta}]} for delta in sent), {"choices": None, **last}], done=True)
 
 

@@ -78,7 +78,8 @@ def _payload(data: bytes) -> Any:
     except ValueError:  # it refuses half of a surrogate pair, which a stream may split between two events
         payload = json.loads(data)
     if type(payload) is list:
-        payload = payload[0]
+        # Gemini wraps errors in a list. Several items are the pieces of a reply, and the first is not all of it.
+        [payload] = [item for item in payload if item.get("error")][:1] or payload
     if payload.get("error"):
         raise from_payload(payload["error"])
     if payload.get("object") == "error" or payload.get("type") == "error":

@@ -13,8 +13,8 @@ from .common import Answer, Json, assistant, count, tool_call
 from .gemini import FOREIGN_SIGNATURE
 
 _REASONING = ("reasoning_content", "reasoning_details")
-_FINISHES = {"model_length": "length", "max_tokens": "length", None: "stop", "": "stop"}
-_BROKEN_OFF = ("error", "insufficient_system_resource", "abort")
+_FINISHES = {"model_length": "length", "max_tokens": "length", "MAX_TOKENS": "length", None: "stop", "": "stop"}
+_BROKEN_OFF = ("error", "insufficient_system_resource", "abort", "aborted", "cancelled", "timeout", "network_error")
 
 
 def body(draft: Draft) -> Json:
@@ -220,7 +220,10 @@ class _Collector:
         return spoken
 
     def whole(self, *, saw_done: bool) -> Json | None:
-        if not self._choices or not (saw_done or all(choice.finish for choice in self._choices.values())):
+        # Some servers give no finish reason, but a gateway may also close a stream that broke with `[DONE]`.
+        if not self._choices or not (
+            (saw_done and self._usage) or all(choice.finish for choice in self._choices.values())
+        ):
             return None
         choices = [self._choices[index].whole() for index in sorted(self._choices)]
         return {"id": self._head.get("id"), "model": self._head.get("model"), "choices": choices, "usage": self._usage}

@@ -59,6 +59,10 @@ class Api(Protocol):
     def collector(self) -> Collector: ...
 
 
+def unfinished() -> Failure:
+    return Failure("its reply is cut off: nothing in it says that the model had finished.")
+
+
 def count(source: Any, name: str) -> int:
     value = source.get(name) if source else None
     return int(value) if value and isinstance(value, (int, float)) and 0 < value < 2**53 else 0

@@ -23,6 +23,7 @@ from .common import (
     native_of,
     slot,
     tool_call,
+    unfinished,
     woven,
 )
 
@@ -138,7 +139,8 @@ def answer(body: Json) -> Answer:
     first, *others = body["candidates"]
     made.message, made.native = _message(first)
     made.alternatives = [_message(candidate)[0] for candidate in others]
-    finish = first.get("finishReason") or "STOP"
+    if not (finish := first.get("finishReason")):
+        raise unfinished()
     if finish == "MAX_TOKENS":
         made.finish_reason = "length"
     elif finish.removeprefix("IMAGE_") in _BLOCKED:

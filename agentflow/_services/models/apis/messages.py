@@ -22,6 +22,7 @@ from .common import (
     native_of,
     slot,
     tool_call,
+    unfinished,
     woven,
 )
 
@@ -158,6 +159,8 @@ def answer(body: Json) -> Answer:
     stop = body.get("stop_reason") or ""
     message, usage = assistant("".join(texts), calls), _usage(body.get("usage"))
     made = Answer(message, _FINISHES.get(stop, "stop"), body.get("model"), body.get("id"), usage, native_of(parts))
+    if not stop:
+        raise unfinished()  # its usage is from before the reply began
     if stop == "refusal":
         made.failure = refusal(str((body.get("stop_details") or {}).get("explanation") or "no reason was given."))
     elif stop == "schema_enforcement_failed":

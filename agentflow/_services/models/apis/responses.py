@@ -8,7 +8,19 @@ from ...._values.messages import Message, text_of
 from ...._values.usage import Usage
 from ..drafts import Draft, Output
 from ..failures import from_payload, refusal
-from .common import NO_PARAMETERS, Answer, Json, assistant, count, forced_name, native_of, slot, tool_call, woven
+from .common import (
+    NO_PARAMETERS,
+    Answer,
+    Json,
+    assistant,
+    count,
+    forced_name,
+    native_of,
+    slot,
+    tool_call,
+    unfinished,
+    woven,
+)
 
 SMALLEST_LIMIT = 16
 
@@ -93,6 +105,8 @@ def _part(part: Json) -> Json:
 def answer(body: Json) -> Answer:
     if body.get("status") not in (None, "completed", "incomplete"):
         raise from_payload(body.get("error") or f"the response's status is {body['status']!r}.")
+    if not (body.get("status") or body.get("usage")):
+        raise unfinished()
     pieces: list[Json] = []
     calls: list[Json] = []
     parts: list[Json] = []
@@ -109,7 +123,8 @@ def answer(body: Json) -> Answer:
     if all("slot" in part for part in parts):  # ids serve only to tie items to their reasoning
         parts = [slot(part["slot"], part, "phase", "said") for part in parts]
     message = assistant(_BETWEEN_MESSAGES.join(part["said"] for part in parts if "said" in part), calls)
-    finish = "length" if body.get("status") == "incomplete" else "tool_calls" if calls else "stop"
+    is_cut = any(part.get("status") == "incomplete" for part in (body, *body["output"]))
+    finish = "length" if is_cut else "tool_calls" if calls else "stop"
     made = Answer(message, finish, body.get("model"), body.get("id"), _usage(body.get("usage")), native_of(parts))
     if declined := "".join(piece["refusal"] for piece in pieces if piece["type"] == "refusal"):
         made.failure = refusal(declined)
@@ -137,20 +152,25 @@ class _Collector:
         self._items: list[Json] = []
         self._response: Json = {}
         self._gap = ""
+        self._is_in_an_item = False
 
     def add(self, event: Json) -> str | None:
         kind = event.get("type")
         if kind == "response.output_text.delta":
             if not event["delta"]:
                 return None
-            gap, self._gap = self._gap, ""
+            gap, self._gap, self._is_in_an_item = self._gap, "", True
             return "".join([gap, event["delta"]])
         if kind == "response.output_item.done":
             self._items.append(item := event["item"])
+            self._is_in_an_item = False
             if item["type"] == "message" and any(piece.get("text") for piece in item["content"]):
                 self._gap = _BETWEEN_MESSAGES
+        elif kind == "response.function_call_arguments.delta":
+            self._is_in_an_item = True
         elif kind in _ENDS:
-            self._response, self.ended = event["response"], True
+            status = event["response"].get("status") or kind.removeprefix("response.")
+            self._response, self.ended = event["response"] | {"status": status}, True
         return None
 
     def whole(self, *, saw_done: bool) -> Json | None:
@@ -158,6 +178,8 @@ class _Collector:
             return None
         # Only the items' own events are sure to carry encrypted reasoning, but one that was cut off has no event.
         output = self._response.get("output") or []
+        if self._is_in_an_item and len(output) <= len(self._items) and self._response["status"] == "completed":
+            return None
         return self._response | {"output": self._items + output[len(self._items) :]}
 
 
