@@ -35,6 +35,8 @@ class Step:
     """These commit together with its result."""
     keep_place: Callable[[], None] = lambda: None
     """Record the request before there is a result, so that a replay notices if it then asks something else."""
+    has_acted: bool = False
+    """The work itself is done, so an error from here on is no reason to do it again."""
 
 
 async def perform(
@@ -126,14 +128,15 @@ class _Writer:
     def failed(self, error: BaseException, tally: Tally) -> None:
         chat, is_cancelled = self._place.chat, isinstance(error, asyncio.CancelledError)
         is_error = isinstance(error, Exception) and not isinstance(error, CONTROL_ERRORS) and not tally.halted
-        if is_error:
+        if is_error and not self.step.has_acted:
             self.post("retry", self.step.failures + 1)
         else:
             chat.run.post(*self.step.records)
         if self._slot.fields is not None and (is_error or is_cancelled):
             retry = self._effect("retry", self.step.failures + 1, None)
             caught = as_caught(retry, error, self._inner(tally), time.monotonic() - self._began)
-            chat.journal.failures.add(error, as_retry(retry, is_cancelled=is_cancelled), caught, next(moments))
+            uncaught = as_retry(retry, may_have_acted=is_cancelled or self.step.has_acted)
+            chat.journal.failures.add(error, uncaught, caught, next(moments))
 
     def stopped_by_budget(self) -> None:
         """It stays in doubt, since a retry would repeat whatever it did first. The resumed run can say why."""

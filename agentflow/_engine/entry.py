@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 from .._values.errors import ConfigAssertion, ConfigError, InvalidCarryOverType
@@ -20,6 +22,11 @@ SUMMARY_METHODS = ("last_msg", "last_answer", "reflection_with_llm")
 EXCLUDED = "finished_chat_indexes_to_exclude_from_carryover"
 _ARGUMENTS = {"recipient", "message", "clear_history", "silent", "cache", "max_turns", "summary_method", "summary_args"}
 _KEYS = {*_ARGUMENTS, "sender", "carryover", EXCLUDED, "chat_id", "prerequisites", "timeout", "when", "output_type"}
+_CALLED_WITH = {
+    "message": ("sender", "recipient", "context"),
+    "summary_method": ("sender", "recipient", "summary_args"),
+    "when": ("results",),
+}
 _PLACEHOLDER = re.compile(r"\{\{([^\W\d]\w*)\}\}|\{([^\W\d]\w*)\}")
 
 
@@ -111,6 +118,9 @@ def _check(keys: Mapping[str, Any]) -> None:
         if value is not None and key in _EXPECTED and not _EXPECTED[key][1](value):
             kind = {"carryover": InvalidCarryOverType, "summary_method": ConfigAssertion}.get(key, ConfigError)
             raise kind(f"`{key}` must be {_EXPECTED[key][0]}, not {value!r:.80}.")
+    for key, arguments in _CALLED_WITH.items():
+        if callable(function := keys.get(key)) and not _takes(function, len(arguments)):
+            raise ConfigError(f"its `{key}` must take the arguments ({', '.join(arguments)}).")
     message = keys.get("message")
     if isinstance(message, Mapping) and all(
         message.get(key) is None for key in ("content", "tool_calls", "function_call")
@@ -124,6 +134,24 @@ def _check(keys: Mapping[str, Any]) -> None:
     if not callable(keys.get("message")):
         for key in keys.keys() - _KEYS:
             _warn_of_unused(key)
+
+
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    if (
+        type(function) is FunctionType
+        and function.__code__.co_argcount == count
+        and not function.__code__.co_kwonlyargcount
+    ):
+        return True  # the usual case, and a signature is slow to read
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):  # it does not say
+        return True
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return False
+    return True
 
 
 def _warn_of_unused(key: str) -> None:

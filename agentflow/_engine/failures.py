@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 import anyio
 
-from .._values.errors import AgentflowError, ChatTimeout, ToolInDoubt
+from .._values.errors import ChatTimeout, ToolInDoubt
 from .._values.records import Effect
-from .stored_errors import rebuilt
+from . import stored_errors
 
 RAISED = "raised"
 """The key in a done effect's `inner` that makes it a failure."""
@@ -77,18 +77,14 @@ def _causes(error: BaseException) -> set[int]:
     return found
 
 
-def as_retry(effect: Effect, *, is_cancelled: bool) -> Effect:
-    """Its record if its chat fails. Work that was cancelled may have been done, so it is in doubt instead."""
-    is_in_doubt = is_cancelled and effect.kind in _MAY_BE_IN_DOUBT
+def as_retry(effect: Effect, *, may_have_acted: bool) -> Effect:
+    """Its record if its chat fails. Work that may have been done, as if it was cancelled, is in doubt instead."""
+    is_in_doubt = may_have_acted and effect.kind in _MAY_BE_IN_DOUBT
     return replace(effect, state="started" if is_in_doubt else "retry", inner=None)
 
 
 def as_caught(effect: Effect, error: BaseException, inner: dict[str, Any] | None, seconds: float) -> Effect:
-    raised: dict[str, Any] = {"seconds": seconds}
-    if not isinstance(error, asyncio.CancelledError):
-        own = vars(error) if isinstance(error, AgentflowError) else {}
-        details = {name: value for name, value in own.items() if isinstance(value, str | int | None)}
-        raised = {"class": [type(error).__module__, type(error).__qualname__], "text": str(error), "details": details}
+    raised = {"seconds": seconds} if isinstance(error, asyncio.CancelledError) else stored_errors.recorded(error)
     return replace(effect, state="done", inner={**(inner or {}), RAISED: raised})
 
 
@@ -96,13 +92,12 @@ async def raise_again(recorded: Effect, failures: Failures) -> NoReturn:
     assert recorded.inner is not None
     raised = recorded.inner[RAISED]
     if "class" in raised:
-        error = rebuilt(raised["class"][0], raised["class"][1], raised["text"])
-        vars(error).update(raised["details"])
+        error = stored_errors.replayed(raised)
     else:
         # It was cancelled, as by a callback's own timeout, which is to strike again.
         await anyio.sleep(raised["seconds"] + _CANCELLATION_SLACK)
         error = ChatTimeout(f"The {recorded.kind} call {recorded.name!r} was cancelled in an earlier attempt.")
-    failures.add(error, as_retry(recorded, is_cancelled="class" not in raised), None)
+    failures.add(error, as_retry(recorded, may_have_acted="class" not in raised), None)
     raise error
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import anyio
 
-from .._services.bridge import call
+from .._services.bridge import call, is_async
 from .._services.iostream import IOStream
 from .._values.errors import ConfigError, InputUnavailable
 from .._values.events import Question, QuestionAnswered, QuestionAsked
@@ -21,6 +24,8 @@ from .scheduler import Suspended
 from .waiting import POLL_SECONDS
 
 _YES = {"y", "yes", "ok", "approve", "approved", "true"}
+LAST_ANSWER_SECONDS = 2.0
+"""How long a question stays open once its run has halted."""
 
 
 async def ask_as(agent: Participant, prompt: str, **details: Any) -> str:
@@ -32,7 +37,8 @@ async def ask_as(agent: Participant, prompt: str, **details: Any) -> str:
         return await _ask(agent, prompt, request, details)
 
     async def work(_: Step) -> Any:
-        return await call_user(method, prompt)
+        with _until_the_run_halts(method):
+            return await call_user(method, prompt)
 
     answer: str = await perform("human", agent.name, request, work)
     return answer
@@ -80,14 +86,39 @@ async def _answer(question: Question, step: Step) -> str:
         return await _durable_answer(run.log, question)
     run.post(QuestionAsked(chat_id=question.chat_id, question=question))
     await run.flush()
-    if run.options.human is None:
-        answer = await run.console.ask(question.chat_id, question.prompt)
-    else:
-        answer = await call(run.options.human, question.model_copy(deep=True))
+    with _until_the_run_halts(run.options.human):
+        if run.options.human is None:
+            answer = await run.console.ask(question.chat_id, question.prompt)
+        else:
+            answer = await call(run.options.human, question.model_copy(deep=True))
     if not isinstance(answer, str):
         raise ConfigError(f"The answer to a question must be a str, not {answer!r:.80}.")
     step.records.append(QuestionAnswered(chat_id=question.chat_id, question_id=question.id, answer=answer))
     return answer
+
+
+@contextmanager
+def _until_the_run_halts(asker: Callable[..., Any] | None) -> Iterator[None]:
+    """A person may take for ever, and nobody hears why the run has halted until every chat has ended."""
+    place, loop, scope = current(), asyncio.get_running_loop(), anyio.CancelScope()
+    run = place.chat.run
+    # A sync caller may be the one who runs a plain callback, and giving up on it would only lose its answer.
+    holds_caller = not place.is_async and asker is not None and not is_async(asker)
+
+    def give_up() -> None:
+        with suppress(RuntimeError):  # the loop has just closed
+            loop.call_soon_threadsafe(lambda: loop.call_later(LAST_ANSWER_SECONDS, scope.cancel))
+
+    try:
+        if place.can_unwind and not holds_caller:  # a tool that asks would be left in doubt
+            run.on_halt.add(give_up)
+            run.raise_if_halted()
+        with scope:
+            yield
+    finally:
+        run.on_halt.discard(give_up)
+    if scope.cancelled_caught:
+        run.raise_if_halted()
 
 
 async def _durable_answer(log: RunLog, question: Question) -> str:

@@ -128,6 +128,7 @@ class Journal:
             (e.lane, e.position): e for e in self._unused.values() if e.state != "retry" or e.kind == "human"
         }
         self._replayed: set[str] = set()
+        self._has_said_more = False
         self.failures = Failures()
         self._said = Counter(map(_message_key, recorded.messages)) if recorded and recorded.messages else None
 
@@ -169,17 +170,28 @@ class Journal:
         other = None if slot.position is None else self._by_position.get((lane.path, slot.position))
         if other is not None and other.key in self._unused:
             if self._on_change == "raise":
-                raise self.changed(_differing_field(other, kind, slot.fields or {}))
+                field = _differing_field(other, kind, slot.fields or {})
+                raise self.changed(field, self._hint(other.name) if field == "messages" else "")
             if other.kind == kind:
                 return self._unused.pop(other.key)
         if self.is_final:
             raise self.departure(f"number of {kind} calls")
         return None
 
+    def _hint(self, agent: str) -> str:
+        """One digest covers all of a request's messages, but the chat's own can be ruled in or out."""
+        if self._has_said_more:
+            return "The chat has sent a message that is not in the record. "
+        return (
+            f"The chat has sent the same messages so far, so look at the system message of {agent!r}, its hooks and "
+            "any prompt for a summary or a speaker. A callback's change to an agent outlives a run with no `scope`. "
+        )
+
     def is_new(self, event: MessageSent) -> bool:
         if self._said and self._said[key := _message_key(event)] > 0:
             self._said[key] -= 1
             return False
+        self._has_said_more = True
         return not self.is_final
 
     def unreached(self) -> list[Effect]:
@@ -190,9 +202,9 @@ class Journal:
         """What to raise when a chat that has ended would now go another way."""
         return KeepRecorded() if self._on_change == "keep" else self.changed(field)
 
-    def changed(self, field: str) -> RunChanged:
+    def changed(self, field: str, hint: str = "") -> RunChanged:
         return RunChanged(
-            f"Chat {self.chat_id!r} differs from its record in its {field}. Use another run id, or pass "
+            f"Chat {self.chat_id!r} differs from its record in its {field}. {hint}Use another run id, or pass "
             "on_change='rerun' to pay for what changed, or on_change='keep' to use the recorded answers. "
             "Wrap a callback's clock, random numbers or reads in agentflow.step.",
             chat_id=self.chat_id,

@@ -68,10 +68,16 @@ class QueuePass:
         except KeepRecorded:
             assert journal.earlier is not None
             result = journal.earlier
-        except (asyncio.CancelledError, *CONTROL_ERRORS):
+        except (asyncio.CancelledError, *CONTROL_ERRORS) as error:
             record_cancellation(chat)
+            if isinstance(error, CONTROL_ERRORS):
+                self._run.halt(error)
             raise
-        return settle(chat, result)
+        try:
+            return settle(chat, result)
+        except CONTROL_ERRORS as error:
+            self._run.halt(error)
+            raise
 
     @property
     def _is_private(self) -> bool:

@@ -68,6 +68,8 @@ class Run:
         self._outer = outer
         self._settings: dict[Home, Settings] = {}
         self._halted_by: BaseException | None = None
+        self.on_halt: set[Callable[[], None]] = set()
+        """Each is called on the thread that halts the run."""
         self._order = EventOrder([*([self.feed.put] if self.feed else ()), *([host.on_event] if host else ())])
         self._charges = itertools.count(1)
         self._attempt = uuid.uuid4().hex[:12]
@@ -110,7 +112,10 @@ class Run:
 
     def halt(self, error: BaseException) -> None:
         """Start no more effects. Those in flight may finish, since they are paid for already."""
-        self._halted_by = self._halted_by or error
+        if self._halted_by is None:
+            self._halted_by = error
+            for callback in self.on_halt.copy():
+                callback()
 
     def raise_if_halted(self) -> None:
         if self._halted_by is not None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from .._services.bridge import block, call, in_event_loop
 from .._values.errors import ConfigError
@@ -27,14 +27,17 @@ def step(name: str, fn: Callable[[], Any], *, idempotent: bool = False) -> Any:
 
 
 async def _step(name: str, fn: Callable[[], Any], idempotent: bool) -> Any:
-    async def work(_: Step | None = None) -> Any:
+    async def work(effect: Step) -> Any:
         value = await call(fn)
+        effect.has_acted = not idempotent
         try:
             return to_jsonable_python(value)
-        except PydanticSerializationError:
-            raise ConfigError(f"Step {name!r} returned a {type(value).__name__}, which is not JSON data.") from None
+        except ValueError as error:  # an unknown type, a cycle, or bytes that are no text
+            raise ConfigError(
+                f"Step {name!r} ran, but the {type(value).__name__} that it returned is not JSON data."
+            ) from error
 
     if (place := here()) is None:
-        return await work()
+        return await work(Step(""))
     request = {"step": name, "message": place.chat.subject}
     return copied(await perform("step", name, request, work, repeatable=idempotent, can_unwind=False))

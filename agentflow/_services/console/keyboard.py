@@ -136,7 +136,7 @@ async def _next_line(stdin: TextIO) -> str:
             _typed_so_far.clear()
             if not line:
                 raise unavailable("stdin is closed")
-            return line.removesuffix("\n")
+            return line.removesuffix("\n").removesuffix("\r")
         if text:
             _typed_so_far.append(text)
         await anyio.sleep(_GLANCE_SECONDS)
