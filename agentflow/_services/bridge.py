@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar, cast
 
 import anyio
@@ -145,7 +145,7 @@ class _Blocked(Generic[T]):
 
     def wait(self) -> T:
         try:
-            outcome = self._run_callbacks()
+            outcome = self._run_callbacks(asyncio.current_task() if in_event_loop() else None)
         except BaseException:  # Ctrl-C: let the work clean up, unless a second one comes
             self._interrupt()
             if not self.ended:
@@ -153,10 +153,18 @@ class _Blocked(Generic[T]):
             raise
         return outcome.unwrap()
 
-    def _run_callbacks(self) -> _Outcome[T]:
-        while not isinstance(item := self.inbox.get(), _Outcome):
+    def _run_callbacks(self, task: asyncio.Task[Any] | None = None) -> _Outcome[T]:
+        """Under `asyncio.run`, Ctrl-C raises nothing: it only cancels the `task` that this call is blocking."""
+        cancels = task and task.cancelling()
+        while task is None or task.cancelling() == cancels:
+            try:
+                item = self.inbox.get(timeout=None if task is None else PATIENCE)
+            except Empty:
+                continue
+            if isinstance(item, _Outcome):
+                return item
             item.run()
-        return item
+        raise asyncio.CancelledError
 
     def _interrupt(self) -> None:
         self._interrupted = True
