@@ -92,7 +92,8 @@ async def test_structured_output(name, way):
     with Vendor(name) as vendor:
         await ask(vendor.config(), **asked[way])
     [seen] = vendor.seen
-    assert ("label" in seen.text) == (name in ("responses", "anthropic", "deepseek", "ollama", "vllm", "llama.cpp"))
+    described = ("responses", "anthropic", "deepseek", "cohere", "ollama", "vllm", "llama.cpp")
+    assert ("label" in seen.text) == (name in described)
     assert name == "deepseek" or list(seen.schema["properties"]) == ["x", "label"]
 
 

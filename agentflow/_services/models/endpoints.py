@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -19,6 +20,7 @@ _PATHS = {"chat": "/chat/completions", "responses": "/responses"}
 _VENDOR_HOSTS = {urlsplit(row.url).hostname: name for name, row in PROVIDERS.items() if row.url and row.needs_key}
 _VENDOR_HOSTS["api.openai.com"] = "openai"
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
+_AZURE_PATH = re.compile(r"(\w+://.+?)(?:/openai(/v1)?(?:/deployments/([^/]+).*|/responses|/chat/completions)?)?")
 _KEY_HEADERS = {"authorization", "api-key", "x-api-key", "x-goog-api-key"}
 _OLLAMA_PORT = 11434
 
@@ -33,14 +35,23 @@ class Endpoint:
     headers: tuple[tuple[str, str], ...] = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
     deployment: str | None
-    """Set where Azure wants it in the path."""
+    """Azure's, if the config names one apart from `model`, or an `api-version`."""
 
     @property
     def is_vendors_own(self) -> bool:
         return _is_vendors(self.host)
 
+    @property
+    def _is_dated(self) -> bool:
+        """Azure's older API, which has the deployment in the path of Chat Completions."""
+        return self.deployment is not None and not self.base.endswith("/openai/v1")
+
     def model_name(self, model: str, quirks: Quirks) -> str:
-        return model.replace(".", "") if self.deployment and quirks.strip_dots else model
+        is_in_path = self._is_dated and quirks.api == "chat"
+        return self._as_deployed(model if is_in_path else self.deployment or model, quirks)
+
+    def _as_deployed(self, name: str, quirks: Quirks) -> str:
+        return name.replace(".", "") if quirks.strip_dots and self._is_dated else name
 
     def url(self, api: str, model: str, quirks: Quirks, *, stream: bool) -> str:
         base, query = self.base, self.query
@@ -50,9 +61,9 @@ class Endpoint:
             query += (("alt", "sse"),) if stream else ()
         elif api == "messages":
             path = "/messages"
-        elif self.deployment and api == "chat":
-            path = f"/deployments/{quote(self.model_name(self.deployment, quirks), safe='')}{_PATHS[api]}"
-        elif self.deployment:
+        elif self._is_dated and api == "chat":
+            path = f"/deployments/{quote(self._as_deployed(self.deployment or model, quirks), safe='')}{_PATHS[api]}"
+        elif self._is_dated:
             path, query = "/v1/responses", tuple(pair for pair in query if pair[0] != "api-version")
         else:
             path = _PATHS[api]
@@ -152,12 +163,14 @@ def _root(url: SplitResult, api_type: str) -> str:
 
 def _azure(base: str, config: Mapping[str, Any], query: dict[str, str]) -> tuple[str, str | None]:
     version = query.get("api-version") or config.get("api_version") or os.environ.get("OPENAI_API_VERSION")
-    root, _, deployment = base.partition("/openai/deployments/")
-    if base.endswith("/openai/v1") or version in (None, "", "v1", "preview"):
-        return root.removesuffix("/openai/v1").removesuffix("/openai") + "/openai/v1", None
+    match = _AZURE_PATH.fullmatch(base)
+    assert match is not None
+    root, is_v1, in_path = match.groups()
+    deployment = in_path or config.get("azure_deployment")
+    if is_v1 or version in (None, "", "v1", "preview"):
+        return root + "/openai/v1", str(deployment) if deployment else None
     query["api-version"] = str(version)
-    name = deployment.partition("/")[0] or config.get("azure_deployment") or config["model"]
-    return root.removesuffix("/openai") + "/openai", str(name)
+    return root + "/openai", str(deployment or config["model"])
 
 
 def _needs_key(config: Mapping[str, Any], url: SplitResult) -> bool:

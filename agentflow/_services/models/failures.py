@@ -23,7 +23,8 @@ _SPENT = re.compile(
 _OVERFLOW = re.compile(
     r"context_length_exceeded|maximum context length|reduce the length of the messages|exceeded max context length"
     r"|prompt is too long|input token count|number of tokens allowed|prompt_too_long|exceed_context_size_error"
-    r"|context size has been exceeded|exceeds? (the )?context (window|limit)"
+    r"|context size has been exceeded|exceeds? (the )?context (window|limit)|longer than the model's context length"
+    r"|maximum (allowed input|prompt) length|tokens \+ `max_new_tokens` must be <=|too many tokens: total number"
 )
 _REFUSED = re.compile(
     r'"(code|type)": "(content_filter|content_policy_violation|moderation_blocked)"|prompt was flagged'

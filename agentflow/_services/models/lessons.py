@@ -63,6 +63,8 @@ def _about_the_model(target: Target, failure: Failure, body: dict[str, Any]) -> 
         return None
     if "messages" in body and re.search(r"(use|only supported in) (the )?/?v1/responses", said):
         return {"tools_api": "responses"} if "tools" in body else {"api": "responses"}
+    if "chatcompletion operation does not work with" in said:  # Azure
+        return {"api": "responses"}
     if re.search(r"missing .?reasoning_content|reasoning_content.{0,60}(missing|must be passed)", said):
         return {"reasoning": "required"}
     if re.search(r"missing.{0,20}thought.?signature", said):
@@ -75,7 +77,7 @@ def _about_the_model(target: Target, failure: Failure, body: dict[str, Any]) -> 
         return None
     if "max_tokens" in body and "max_completion_tokens" in said:
         return {"limit_name": "max_completion_tokens"}
-    named = {name for name in _DISPENSABLE.intersection(body) if re.search(rf"""(['"`]|: ){name}\b""", said)}
+    named = {name for name in _DISPENSABLE.intersection(body) if re.search(rf"""(['"`]|: |body\.){name}\b""", said)}
     return {"refused": named} if named else None
 
 

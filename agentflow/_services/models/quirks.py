@@ -90,6 +90,13 @@ _MISTRAL = replace(
     seed_name="random_seed",
     refused=_LOG_ODDS | {"user", "store", "top_k", "verbosity"},
 )
+_CEREBRAS = replace(_STRICT, schema_with_tools=False)
+_COHERE = replace(
+    _STRICT,
+    schema="described",  # its documents do not promise that OpenAI's form of a schema is enforced
+    schema_with_tools=False,
+    refused=frozenset({"logit_bias", "top_logprobs", "n", "store", "metadata", "service_tier", "parallel_tool_calls"}),
+)
 _OLLAMA = replace(_SELF_HOSTED, refused=frozenset({"num_ctx", "tool_choice", "n", "repeat_penalty", "top_k"}))
 _GOOGLE_KEYS = ("GOOGLE_GEMINI_API_KEY", "GOOGLE_API_KEY", "GEMINI_API_KEY")
 _GOOGLE_URL = "https://generativelanguage.googleapis.com/v1beta"
@@ -126,8 +133,8 @@ PROVIDERS = {
     "groq": _hosted("groq", "https://api.groq.com/openai/v1", _GROQ),
     "mistral": _hosted("mistral", "https://api.mistral.ai/v1", _MISTRAL, "mistral_ai"),
     "together": _hosted("together", "https://api.together.xyz/v1", _STRICT),
-    "cerebras": _hosted("cerebras", "https://api.cerebras.ai/v1", _STRICT),
-    "cohere": _hosted("cohere", "https://api.cohere.ai/compatibility/v1", _STRICT),
+    "cerebras": _hosted("cerebras", "https://api.cerebras.ai/v1", _CEREBRAS),
+    "cohere": _hosted("cohere", "https://api.cohere.ai/compatibility/v1", _COHERE),
     "ollama": _self_hosted("ollama", "http://localhost:11434", "OLLAMA_API_KEY", _OLLAMA, "OLLAMA_HOST"),
     "vllm": _self_hosted("vllm", "http://localhost:8000/v1", "VLLM_API_KEY"),
     "llama.cpp": _self_hosted("llama.cpp", "http://localhost:8080/v1", "LLAMA_API_KEY"),

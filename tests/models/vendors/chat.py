@@ -77,7 +77,7 @@ def _check_compatible(vendor, body, messages):
     if name == "mistral":
         require(("tool", "user") not in pairwise(roles), "user after tool")
         require({"stream_options", "seed"}.isdisjoint(body), "unknown field")
-    if name == "groq":
+    if name in ("groq", "cerebras", "cohere"):
         require(not ("tools" in body and "response_format" in body), "JSON mode with tools")
     if name == "deepseek":
         require(body.get("response_format", {}).get("type") != "json_schema", "JSON objects only")
