@@ -104,20 +104,15 @@ class _Tracer:
                 self._call_ended(run, event)
 
     def _run_started(self, run: Run, event: events.BaseEvent) -> None:
-        flow = run.host.flow if run.host else None
-        attributes = {
-            "gen_ai.agent.name": flow,
-            "agentflow.scope": run.scope,
-            "agentflow.session": run.options.session,
-            "agentflow.resumed": isinstance(event, events.RunResumed),
-        }
-        self._hold(run, self._start("invoke_workflow", flow, event, attributes), make_current=False)
+        flow = _flow_of(run)
+        attributes = {"gen_ai.agent.name": flow, "agentflow.resumed": isinstance(event, events.RunResumed)}
+        self._hold(run, self._start(run, "invoke_workflow", flow, event, attributes), make_current=False)
 
     def _chat_started(self, run: Run, event: events.ChatStarted) -> None:
         # A worker that has only this chat of the run has no span for the run, and keeps its own as the parent.
         parent = trace.set_span_in_context(whole.span) if (whole := self._open.get(run)) else None
         attributes = {"gen_ai.agent.name": event.recipient, "agentflow.sender": event.sender}
-        span = self._start("invoke_agent", event.recipient, event, attributes, context=parent)
+        span = self._start(run, "invoke_agent", event.recipient, event, attributes, context=parent)
         self._hold((run, "chat", event.chat_id), span)
 
     def _tool_started(self, run: Run, event: events.ToolStarted) -> None:
@@ -128,7 +123,7 @@ class _Tracer:
             "gen_ai.tool.call.id": event.call_id,
             **self._if_wanted({"gen_ai.tool.call.arguments": event.arguments}),
         }
-        self._hold((run, "tool", event.call_id), self._start("execute_tool", event.tool, event, attributes))
+        self._hold((run, "tool", event.call_id), self._start(run, "execute_tool", event.tool, event, attributes))
 
     def _call_ended(self, run: Run, event: CallEnded) -> None:
         """The span is made once the call is over, when it is known which model answered and that no cache did."""
@@ -140,7 +135,7 @@ class _Tracer:
         }
         retries = self._retries.get(run, {}).pop(event.call_id, ())
         began = time.time_ns() - int(event.seconds * 1e9)
-        span = self._start("chat", model, event, attributes, kind=trace.SpanKind.CLIENT, start_time=began)
+        span = self._start(run, "chat", model, event, attributes, kind=trace.SpanKind.CLIENT, start_time=began)
         for retry in retries:
             about = {"agentflow.delay": retry.delay} | self._if_wanted({"agentflow.error": retry.error})
             span.add_event("retry", about, int(retry.time * 1e9))
@@ -151,12 +146,26 @@ class _Tracer:
             self._finish(span, _status(outcome), said, _failure(outcome))
 
     def _start(
-        self, operation: str, subject: str | None, event: events.BaseEvent, attributes: _Attributes, **options: Any
+        self,
+        run: Run,
+        operation: str,
+        subject: str | None,
+        event: events.BaseEvent,
+        attributes: _Attributes,
+        **options: Any,
     ) -> trace.Span:
-        common = {"gen_ai.operation.name": operation, "agentflow.run_id": event.run_id}
+        # On every span: a run id is unique only within its scope, and a worker's chat has no run's span above it.
+        common = {
+            "gen_ai.operation.name": operation,
+            "agentflow.run_id": event.run_id,
+            "agentflow.scope": run.scope,
+            "agentflow.session": run.options.session,
+            "agentflow.flow": _flow_of(run),
+        }
         if event.chat_id is not None:
+            tenant = "" if run.scope is None else f"{run.scope}/"
             common["agentflow.chat_id"] = str(event.chat_id)
-            common["gen_ai.conversation.id"] = f"{event.run_id}/{event.chat_id}"
+            common["gen_ai.conversation.id"] = f"{tenant}{event.run_id}/{event.chat_id}"
         name = f"{operation} {subject}" if subject else operation
         return self._tracer.start_span(name, attributes=_given(common | attributes), **options)
 
@@ -204,6 +213,10 @@ class _Tracer:
 
     def _if_wanted(self, content: _Attributes) -> _Attributes:
         return _given(content) if self._content else {}
+
+
+def _flow_of(run: Run) -> str | None:
+    return run.host.flow if run.host else None
 
 
 def _status(error: BaseException) -> str:
