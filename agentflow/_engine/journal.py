@@ -12,12 +12,14 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import lru_cache
 from typing import Any
 
 from .._services.bridge import line_of_work
 from .._values.errors import RunChanged
 from .._values.events import MessageSent
+from .._values.messages import as_text
 from .._values.records import Effect, RecordedChat
 from .._values.results import ChatId, ChatResult
 from .failures import RAISED, Failures
@@ -39,6 +41,10 @@ def _stable(value: object) -> object:
         return dict(value)
     if not isinstance(value, type) and hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
+    if isinstance(value, Enum):
+        return value.value
+    if (text := as_text(value)) is not None:
+        return text
     return getattr(value, "__qualname__", type(value).__qualname__)
 
 

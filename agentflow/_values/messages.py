@@ -43,3 +43,10 @@ def _text_of_part(part: Any) -> str:
         return str(part)
     kind = part.get("type", "text")
     return str(part.get("text", "")) if kind == "text" else f"<{str(kind).removesuffix('_url')}>"
+
+
+def as_text(value: Any) -> str | None:
+    """The text that a date, a path, a UUID or an exact number is stored and compared as. None for anything else."""
+    if type(value).__module__.partition(".")[0] in ("datetime", "decimal", "fractions", "pathlib", "uuid"):
+        return value.isoformat() if hasattr(value, "isoformat") else str(value)
+    return None

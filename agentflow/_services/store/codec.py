@@ -13,6 +13,7 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_json
 
 from ..._values.events import BaseEvent, Event
+from ..._values.messages import as_text
 from ..._values.results import ChatId
 
 DEEPEST = 100
@@ -36,9 +37,7 @@ def _stand_in(value: Any) -> Any:
         return dict(value)
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
-    if type(value).__module__.partition(".")[0] in ("datetime", "decimal", "fractions", "pathlib", "uuid"):
-        return value.isoformat() if hasattr(value, "isoformat") else str(value)
-    return _mark(value)
+    return as_text(value) or _mark(value)
 
 
 def _mark(value: object) -> str:

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"AgFl")
 LOCK_PATIENCE = 10.0
+UNCHECKED_SECONDS = 0.1
 _SMALLEST_DATABASE = 512
 _ADVICE = {
     sqlite3.SQLITE_BUSY: "Another program has kept it locked.",
@@ -124,9 +125,19 @@ class _Host(aiosqlite.Connection):
 class _Connection:
     def __init__(self, raw: sqlite3.Connection, name: str) -> None:
         self._raw, self._name = raw, name
+        self._file, self._seen_at = _identity(name), time.monotonic()
 
     def transact(self, work: Callable[[Transaction], T], *, write: bool, patient: bool = True) -> T:
+        if write:
+            self._require_the_file()
         return _patiently(self._name, lambda: self._attempt(work, write), patient)
+
+    def _require_the_file(self) -> None:
+        """SQLite would go on writing to one that has no name, and lose it all on closing."""
+        if (now := time.monotonic()) - self._seen_at >= UNCHECKED_SECONDS:
+            if _identity(self._name) != self._file:
+                raise StoreError(f"The store {self._name} was deleted, moved or replaced while it was open.")
+            self._seen_at = now
 
     def _attempt(self, work: Callable[[Transaction], T], write: bool) -> T:
         try:
@@ -155,6 +166,13 @@ class _Transaction(Transaction):
         with closing(self._raw.execute(sql)) as cursor:
             while rows := cursor.fetchmany(PAGE_ROWS):
                 yield rows
+
+
+def _identity(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None
 
 
 def _patiently(name: str, attempt: Callable[[], T], patient: bool = True) -> T:
