@@ -20,6 +20,7 @@ from .._values.messages import copied
 from .._values.results import ChatResult
 from .conversation import converse
 from .entry import Entry
+from .inputs import Inputs
 from .journal import Journal, KeepRecorded, Lane
 from .memory import OUTSIDE, Finished, Memory, Predecessors, Source
 from .outcomes import record_cancellation, record_start, recorded_journal, settle, standing_failure
@@ -140,7 +141,7 @@ class QueuePass:
         else:
             context["carryover"] = self._plan.carryover(index, results)
         if (inputs := self._plan.inputs or self._run.options.inputs) is not None:
-            context.setdefault("inputs", copied(dict(inputs)))
+            context.setdefault("inputs", Inputs(copied(dict(inputs))))
         return context
 
     async def _within_time(self, chat: Chat, entry: Entry, context: dict[str, Any]) -> ChatResult:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._engine.claim import spec_for
+from .._engine.inputs import BadRequest, Inputs
 from .._engine.lifecycle import Job, check
 from .._engine.options import Options
 from .._engine.plan import Plan, Queue
@@ -24,23 +25,8 @@ Flow = Queue | Callable[[dict[str, Any]], Queue | Awaitable[Queue]]
 DEEPEST_INPUT = 64
 
 
-class BadRequest(ConfigError):
-    """The fault lies with whoever asked for the run, and the message holds nothing that they may not see."""
-
-
 class UnknownFlow(BadRequest):
     pass
-
-
-class MissingInput(BadRequest, KeyError):
-    __str__ = BaseException.__str__
-
-
-class _Inputs(dict[str, Any]):
-    """Tells a missing input from any other `KeyError` of a flow function."""
-
-    def __missing__(self, name: object) -> Any:
-        raise MissingInput(f"The input {name!r:.80} is missing.")
 
 
 class Flows:
@@ -91,7 +77,7 @@ class Flows:
         flow = self._flows[name]
         if not callable(flow):
             return Job(flow, options)
-        return Job(await call(flow, _Inputs(copied(dict(options.inputs or {})))), options, fills_inputs=False)
+        return Job(await call(flow, Inputs(copied(dict(options.inputs or {})))), options, fills_inputs=False)
 
 
 def _given(overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 
 import anyio
 
+from .._engine.inputs import BadRequest
 from .._engine.options import OnChange
 from .._services.store import control
 from .._services.store.store import check_count
@@ -13,7 +14,7 @@ from .._values.budget import Budget
 from .._values.events import Event, Question
 from .._values.results import ChatId, ChatResult, RunStatus
 from .engine import Engine, Setup
-from .flows import BadRequest, as_stored
+from .flows import as_stored
 from .following import Follower
 from .results import own_copies, stored_outcome
 

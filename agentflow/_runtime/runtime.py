@@ -35,8 +35,8 @@ class Runtime:
 
     `max_concurrency`, `on_error`, `on_change` and `budget` hold for every run that it works on, whoever started it,
     unless `start` or `resume` replaced them. Past `max_active_runs` in this process, runs wait in the store, and
-    past `max_queued_runs` there, `start` raises `RunBusy`. A question expires after `question_timeout` seconds.
-    Leaving gives runs `drain_timeout` seconds, and the rest stay resumable.
+    past `max_queued_runs` there, `start` raises `RunBusy` for a scope that has its share of them. A question
+    expires after `question_timeout` seconds. Leaving gives runs `drain_timeout` seconds, and the rest stay resumable.
     """
 
     def __init__(

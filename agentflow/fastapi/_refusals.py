@@ -13,7 +13,8 @@ from fastapi.routing import APIRoute
 from pydantic import ValidationError
 from starlette.types import Message
 
-from .._runtime.flows import BadRequest, UnknownFlow
+from .._engine.inputs import BadRequest
+from .._runtime.flows import UnknownFlow
 from .._services.store.control import QueueFull
 from .._values.errors import AgentflowError, AlreadyAnswered, RunBusy, RunChanged, RunNotFound, StoreError
 

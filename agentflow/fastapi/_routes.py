@@ -7,9 +7,9 @@ from uuid import UUID
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Response
 from fastapi.responses import JSONResponse
 
+from .._engine.inputs import BadRequest
 from .._engine.options import Options
 from .._runtime import RunHandle, Runtime
-from .._runtime.flows import BadRequest
 from .._services.store import control
 from .._values.errors import AgentflowError, ConfigError, RunNotFound
 from .._values.events import Event
@@ -47,7 +47,8 @@ def router(
     """Routes under `/runs` to start, list, read, follow, answer, cancel and resume runs.
 
     `scope` is a FastAPI dependency that authenticates the caller and returns their tenant. Without it, every caller
-    has the runs that have no scope. The router brings the runtime's lifespan with it.
+    has the runs that have no scope. The router brings the runtime's lifespan with it. Routes that you add to it get
+    its limit on bodies, and its statuses for agentflow's errors.
     """
     check_stream_options(on_disconnect, keep_alive)
     if scope is not None and not callable(scope):

@@ -35,7 +35,13 @@ async def tenant(x_tenant: Annotated[str | None, Header()] = None):
 @asynccontextmanager
 async def serving(flows, *, routing=None, **options):
     runtime, app = Runtime(flows, store="runs.db", **options), FastAPI()
-    app.include_router(router(runtime, scope=tenant, **routing or {}))
+    routes = router(runtime, scope=tenant, **routing or {})
+
+    @routes.post("/added/{flow}")
+    async def added(flow: str, inputs: dict):
+        return EventStream(await runtime.start(flow, run_id="added", inputs=inputs))
+
+    app.include_router(routes)
 
     @app.post("/own")
     async def own():
@@ -214,6 +220,21 @@ async def test_a_body_of_no_stated_length_is_cut_off_at_the_limit(lab):
 
     async with serving(single(lab)) as client:
         assert (await client.post("/runs", content=endless())).status_code == 413
+
+
+async def test_a_route_added_to_the_router_gives_its_statuses(lab):
+    [chat] = single(lab)["one"]
+    async with serving({"one": [chat | {"message": "On {topic}"}]}) as client:
+        asked = [("other", {}), ("one", {}), ("one", {"topic": "a"}), ("one", {"topic": "b"})]
+        responses = [await client.post(f"/added/{flow}", json=inputs) for flow, inputs in asked]
+    assert [response.status_code for response in responses] == [404, 422, 200, 409]
+
+
+async def test_a_callable_message_names_the_input_that_it_lacks(lab):
+    [chat] = single(lab)["one"]
+    async with serving({"one": [chat | {"message": lambda _, __, context: context["inputs"]["topic"]}]}) as client:
+        await start(client, "one")
+        assert (await ended(client))[-1]["error"] == "MissingInput: The input 'topic' is missing."
 
 
 async def test_conflicts_and_a_full_queue(lab):

@@ -1,5 +1,6 @@
 import asyncio
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -36,6 +37,18 @@ async def test_a_full_queue_refuses_only_new_runs(store):
     assert await control.create(store, spec(), most_queued=1) == spec()
     with pytest.raises(control.QueueFull):
         await control.create(store, spec("other"), most_queued=1)
+
+
+async def test_a_scope_that_fills_the_queue_leaves_others_their_share(store):
+    async def room_for(scope):
+        for count in range(10):
+            try:
+                await control.create(store, replace(spec(f"r{count}"), scope=scope), most_queued=4)
+            except control.QueueFull:
+                return count
+        return None
+
+    assert [await room_for(scope) for scope in ("a", None, "c", "d", "e")] == [4, 2, 1, 1, 0]
 
 
 async def test_claimable_runs_are_the_crashed_queued_and_answered_of_these_flows(store):

@@ -5,6 +5,7 @@ Keep the store open around these calls. Each raises `RunNotFound` for a run that
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -51,19 +52,25 @@ async def create(
 ) -> RunSpec | None:
     """Queue a run without claiming it. If its id is taken, nothing changes and that run's spec is returned.
 
-    The runs that the caller is `starting`, by id and scope, do not count against `most_queued`.
+    The runs that the caller is `starting`, by id and scope, do not count against `most_queued`. Past that number,
+    a scope may still have its equal share of it, so that no other can lock it out.
     """
 
-    def count_queued(tx: Transaction) -> int:
+    def is_full(tx: Transaction, most: int) -> bool:
         sql = "SELECT run_id, scope FROM runs WHERE state = 'queued' AND run_id IN ({})"
         found = tx.rows_among(sql, {run_id for run_id, _ in starting})
         queued: int = tx.value("SELECT count(*) FROM runs WHERE state = 'queued'")
-        return queued - sum((run_id, scope or None) in starting for run_id, scope in found)
+        if queued < most:
+            return False
+        counts = tx.rows("SELECT scope, count(*) FROM runs WHERE state = 'queued' GROUP BY scope")
+        by_scope = Counter({scope or None: count for scope, count in counts})
+        by_scope -= Counter(scope or None for run_id, scope in found if (run_id, scope or None) in starting)
+        return by_scope.total() >= most and by_scope[spec.scope] >= most // len({spec.scope, *by_scope})
 
     def create(tx: Transaction) -> RunSpec | None:
         if run := runs.find(tx, spec.run_id, spec.scope):
             return runs.spec_of(tx, run)
-        if most_queued is not None and count_queued(tx) >= most_queued:
+        if most_queued is not None and is_full(tx, most_queued):
             raise QueueFull(f"{most_queued} runs are already queued. Try again later.")
         runs.create(tx, spec, "queued", engine)
         return None
