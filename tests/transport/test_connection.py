@@ -204,6 +204,27 @@ async def test_calls_that_wait_to_connect_take_the_connections_that_come_free(se
     assert (server.accepted, len(server.seen)) == (1, 4)
 
 
+async def test_calls_that_waited_for_one_lookup_do_not_all_connect_in_one_round(server, monkeypatch):
+    async def slow_lookup(*arguments, original=native.single_flight):
+        addresses = await original(*arguments)
+        await everyone.wait()
+        return addresses
+
+    def counted(*arguments, original=native.start_connection, **options):
+        this_round.append(None)
+        sizes.append(len(this_round))
+        asyncio.get_running_loop().call_soon(this_round.pop)
+        return original(*arguments, **options)
+
+    everyone, this_round, sizes = asyncio.Barrier(20), [], []
+    monkeypatch.setattr(native, "single_flight", slow_lookup)
+    monkeypatch.setattr(native, "start_connection", counted)
+    monkeypatch.setattr(native, "LOOKUP_SECONDS", 0)
+    async with loop_resources():
+        assert await asyncio.gather(*(fetch(f"{server.url}/echo", body="a") for _ in range(20))) == [(200, "a")] * 20
+    assert max(sizes) <= 2 * native.OPENINGS_PER_ROUND
+
+
 async def test_a_proxy_that_refuses_the_tunnel_gets_no_key(tls_server, trusted, monkeypatch):
     async with answering(b"HTTP/1.1 407 Who\r\ncontent-length: 0\r\n\r\n") as (url, answered):
         monkeypatch.setenv("HTTPS_PROXY", url)

@@ -267,7 +267,7 @@ class Pace(_Gate):
             now = monotonic()
             if self._rate is not None:
                 self._rate.sent(now)
-            elif now - self._counting_since > 1:
+            elif not self._sent or now - self._counting_since > 1:
                 self._counting_since, self._sent = now, 0
             elif self._sent >= VANGUARD and not self._takes_bursts and not ticket.has_listened:
                 # Less for each, so that they neither go all together if no 429 comes, nor end any later.

@@ -122,8 +122,14 @@ class NativeTransport(httpx.AsyncBaseTransport):
     async def _connect(self) -> Connection:
         connection = None
         try:
+            if monotonic() - self._looked_up_at >= LOOKUP_SECONDS:
+                async with asyncio.timeout(self._connect_timeout):
+                    await self._look_up()
+                # Every call of a burst has waited for this, and they would all connect in one round.
+                if freed := await self._handed_over():
+                    return freed
             async with asyncio.timeout(self._connect_timeout):
-                opened = await start_connection(await self._look_up(), happy_eyeballs_delay=NEXT_ADDRESS_SECONDS)
+                opened = await start_connection(self._addresses, happy_eyeballs_delay=NEXT_ADDRESS_SECONDS)
                 _, connection = await asyncio.get_running_loop().create_connection(Connection, sock=opened)
                 if self._context is not None:
                     if self._proxy is not None:
@@ -139,13 +145,11 @@ class NativeTransport(httpx.AsyncBaseTransport):
             raise
         return connection
 
-    async def _look_up(self) -> list[Any]:
-        if monotonic() - self._looked_up_at >= LOOKUP_SECONDS:
-            first_hop = self._proxy or self._url
-            find = partial(socket.getaddrinfo, first_hop.raw_host, _port(first_hop), type=socket.SOCK_STREAM)
-            self._addresses = await single_flight((self, "addresses"), partial(bridge.in_thread, find))
-            self._looked_up_at = monotonic()
-        return self._addresses
+    async def _look_up(self) -> None:
+        first_hop = self._proxy or self._url
+        find = partial(socket.getaddrinfo, first_hop.raw_host, _port(first_hop), type=socket.SOCK_STREAM)
+        self._addresses = await single_flight((self, "addresses"), partial(bridge.in_thread, find))
+        self._looked_up_at = monotonic()
 
     async def _tunnel(self, connection: Connection) -> None:
         host = self._url.raw_host
