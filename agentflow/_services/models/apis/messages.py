@@ -159,8 +159,8 @@ def answer(body: Json) -> Answer:
     stop = body.get("stop_reason") or ""
     message, usage = assistant("".join(texts), calls), _usage(body.get("usage"))
     made = Answer(message, _FINISHES.get(stop, "stop"), body.get("model"), body.get("id"), usage, native_of(parts))
-    if not stop:
-        raise unfinished()  # its usage is from before the reply began
+    if not (stop or usage):
+        raise unfinished()
     if stop == "refusal":
         made.failure = refusal(str((body.get("stop_details") or {}).get("explanation") or "no reason was given."))
     elif stop == "schema_enforcement_failed":
@@ -211,7 +211,7 @@ class _Collector:
         return None
 
     def whole(self, *, saw_done: bool) -> Json | None:
-        if not self.ended:
+        if not (self.ended and self._message.get("stop_reason")):  # usage comes first, so it proves nothing
             return None
         for (index, key), pieces in self._pieces.items():
             self._blocks[index][key] = (self._blocks[index].get(key) or "") + "".join(pieces)
