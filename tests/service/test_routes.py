@@ -37,7 +37,7 @@ async def serving(flows, *, routing=None, **options):
     runtime, app = Runtime(flows, store="runs.db", **options), FastAPI()
     routes = router(runtime, scope=tenant, **routing or {})
 
-    @routes.post("/added/{flow}")
+    @routes.post("/added/{flow}", include_in_schema=False)
     async def added(flow: str, inputs: dict):
         return EventStream(await runtime.start(flow, run_id="added", inputs=inputs))
 
