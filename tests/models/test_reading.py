@@ -95,7 +95,14 @@ def test_a_whole_reply_without_usage_is_kept(api, stream):
     assert (*gist(answer)[:3], answer.failure) == (SAID.text, SAID.calls, None, None)
 
 
-@every_api
+def test_done_alone_ends_a_chat_stream():
+    events = without(events_of("chat"), "finish_reason", *USAGES)
+    assert read("chat", as_events(events, done=True)).message["content"] == SAID.text
+    with pytest.raises(Failure, match="cut off"):
+        read("chat", as_events(events, done=False))
+
+
+@pytest.mark.parametrize("api", ["responses", "messages", "gemini"])
 def test_a_stream_that_a_gateway_closes_in_good_order_in_the_middle_of_its_text_is_not_whole(api):
     events, cuts = without(events_of(api), *USAGES), 0
     for end in range(len(events)):

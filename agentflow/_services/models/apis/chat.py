@@ -220,10 +220,8 @@ class _Collector:
         return spoken
 
     def whole(self, *, saw_done: bool) -> Json | None:
-        # Some servers give no finish reason, but a gateway may also close a stream that broke with `[DONE]`.
-        if not self._choices or not (
-            (saw_done and self._usage) or all(choice.finish for choice in self._choices.values())
-        ):
+        # Some servers give no finish reason, and some no `[DONE]`.
+        if not self._choices or not (saw_done or all(choice.finish for choice in self._choices.values())):
             return None
         choices = [self._choices[index].whole() for index in sorted(self._choices)]
         return {"id": self._head.get("id"), "model": self._head.get("model"), "choices": choices, "usage": self._usage}
