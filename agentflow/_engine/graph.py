@@ -86,6 +86,10 @@ class Progress:
             if not count:
                 self.offer(chat)
 
+    @property
+    def ready(self) -> int:
+        return len(self._ready)
+
     def take(self) -> int | None:
         return heapq.heappop(self._ready)[1] if self._ready else None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Literal, TypeVar
@@ -11,7 +12,7 @@ from typing import Literal, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from .._values.errors import CONTROL_ERRORS
+from .._values.errors import CONTROL_ERRORS, AgentflowError
 from .._values.results import ChatResult
 from .graph import Graph, Outcome, Progress
 from .options import OnError
@@ -25,6 +26,9 @@ RunChat = Callable[[int, Skip, Mapping[int, ChatResult]], Awaitable[ChatResult]]
 BLOCKED = "prerequisite_failed"
 STARTS_PER_ROUND = 32
 """Of the event loop. The first calls are then in flight while later chats start, and the host app gets its turns."""
+SLOTS_PER_COMMIT = 64
+"""A run's first chats get their slots in steps. As one wave they would all wait for their models at the same time,
+and then all want the processor."""
 
 
 class Suspended(BaseException):
@@ -48,17 +52,18 @@ class Scheduler:
         limit: int,
         on_error: OnError,
         wind_down: Callable[[], Awaitable[None]] | None = None,
+        commit: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """`wind_down` is awaited between a chat's failure and the cancelling of the others."""
+        """`wind_down` is awaited between a chat's failure and the cancelling of the others, `commit` between steps."""
         self.results: dict[int, ChatResult] = {}
         """By position, in the order of ending."""
         self.waiting: dict[int, frozenset[str]] = {}
         self.stirred = asyncio.Event()
         """Set when no chat holds a slot."""
         self._progress = Progress(graph)
-        self._run_chat, self._free, self._on_error = run_chat, limit, on_error
-        self._wind_down = wind_down
-        self._limit, self._starting, self._returning = limit, 0, 0
+        self._run_chat, self._on_error, self._wind_down, self._commit = run_chat, on_error, wind_down, commit
+        self._limit = limit
+        self._slots = self._free = self._starting = self._returning = 0
         self._group: TaskGroup | None = None
         self._error: BaseException | None = None
         self._context = copy_context()
@@ -69,13 +74,13 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return self._free == self._limit and not self._returning
+        return self._free == self._slots and not self._returning
 
     async def run(self) -> None:
         """Returns when every chat has ended or is held up by a question. Raises the first error as itself."""
         try:
             async with anyio.create_task_group() as self._group:
-                self._start_ready()
+                await self._open_slots()
         finally:
             self._group = None
         if self._error is not None:
@@ -95,6 +100,21 @@ class Scheduler:
         finally:
             self._returning -= 1
             self._free -= 1
+        self._start_ready()
+
+    async def _open_slots(self) -> None:
+        while self._commit and self._error is None:
+            if min(self._limit - self._slots, self._progress.ready) <= SLOTS_PER_COMMIT:
+                break
+            self._add_slots(SLOTS_PER_COMMIT)
+            await asyncio.sleep(0)
+            with suppress(AgentflowError):  # the chats will hear of it
+                await self._commit()
+        self._add_slots(self._limit - self._slots)
+
+    def _add_slots(self, count: int) -> None:
+        self._slots += count
+        self._free += count
         self._start_ready()
 
     def _start_ready(self) -> None:

@@ -2,14 +2,15 @@ import asyncio
 import heapq
 import itertools
 from random import Random
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentflow import BudgetExceeded, ChatResult
+from agentflow import BudgetExceeded, ChatResult, StoreError
 from agentflow._engine.graph import Graph, Progress
-from agentflow._engine.scheduler import BLOCKED, STARTS_PER_ROUND, Scheduler, Suspended, run_together
+from agentflow._engine.scheduler import BLOCKED, SLOTS_PER_COMMIT, STARTS_PER_ROUND, Scheduler, Suspended, run_together
 
 
 @st.composite
@@ -30,8 +31,8 @@ def expected_outcome(graph, fates, chat):
     return "skipped" if before and "done" not in before else fates[chat]
 
 
-@given(graphs(), st.integers(1, 5), st.data())
-def test_every_chat_runs_once_after_its_prerequisites_and_within_the_limit(graph, limit, data):
+@given(graphs(), st.integers(1, 9), st.integers(1, 4), st.data())
+def test_every_chat_runs_once_after_its_prerequisites_and_within_the_limit(graph, limit, step, data):
     fates = [data.draw(st.sampled_from(["done", "done", "done", "failed", "skipped"])) for _ in graph.ids]
     lengths = [data.draw(st.integers(0, 6)) for _ in graph.ids]
     running, started = set(), []
@@ -48,8 +49,9 @@ def test_every_chat_runs_once_after_its_prerequisites_and_within_the_limit(graph
             return ChatResult(status="skipped", stop_reason=BLOCKED if skip == "blocked" else None)
         return ChatResult(status=fates[chat], error=ValueError() if fates[chat] == "failed" else None)
 
-    scheduler = Scheduler(graph, run_chat, limit=limit, on_error="continue")
-    asyncio.run(scheduler.run())
+    scheduler = Scheduler(graph, run_chat, limit=limit, on_error="continue", commit=lambda: asyncio.sleep(0))
+    with patch("agentflow._engine.scheduler.SLOTS_PER_COMMIT", step):
+        asyncio.run(scheduler.run())
     assert sorted(started) == list(graph.ids)
     for chat, result in scheduler.results.items():
         outcome = "blocked" if result.stop_reason == BLOCKED else result.status
@@ -97,6 +99,44 @@ def test_a_chat_that_unwinds_to_wait_holds_up_only_its_dependants(graph, data):
         assert scheduler.open_questions == {f"q{chat}" for chat in asks if asks.isdisjoint(graph.ancestors(chat))}
 
     asyncio.run(main())
+
+
+@pytest.mark.anyio
+async def test_a_wide_run_opens_its_slots_a_commit_at_a_time_until_it_has_them_all():
+    size, started, seen, all_started = 3 * SLOTS_PER_COMMIT + 1, [], [], asyncio.Event()
+
+    async def run_chat(chat, skip, results):
+        started.append(chat)
+        if len(started) == size:
+            all_started.set()
+        await all_started.wait()
+        return ChatResult()
+
+    async def commit():
+        for _ in range(10):
+            await asyncio.sleep(0)
+        seen.append(len(started))
+        raise StoreError("only the chats report this")
+
+    graph = Graph("graph", range(size), [()] * size)
+    await Scheduler(graph, run_chat, limit=size, on_error="raise", commit=commit).run()
+    assert seen == [step * SLOTS_PER_COMMIT for step in (1, 2, 3)]
+
+
+@pytest.mark.anyio
+async def test_a_run_that_has_stopped_opens_no_more_slots():
+    size, commits = 5 * SLOTS_PER_COMMIT, []
+
+    async def run_chat(chat, skip, results):
+        raise BudgetExceeded("spent")
+
+    async def commit():
+        commits.append(None)
+
+    graph = Graph("graph", range(size), [()] * size)
+    with pytest.raises(BudgetExceeded):
+        await Scheduler(graph, run_chat, limit=10**4, on_error="raise", commit=commit).run()
+    assert len(commits) == 1
 
 
 def test_the_longest_remaining_chain_goes_first():
