@@ -106,7 +106,7 @@ class _Attempt:
             limit=options.chat_limit,
             on_error=options.on_error,
             wind_down=run.intents.wind_down,
-            commit=run.log and run.log.flush,
+            commit=None if run.log is None else run.log.flush,
         )
 
     async def make(self) -> None:

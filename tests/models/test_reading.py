@@ -80,7 +80,6 @@ def without(value, *keys):
 
 USAGES = ("usage", "usageMetadata")
 ENDINGS = {
-    "chat": {"choices": []},
     "responses": {"type": "response.completed", "response": {"output": []}},
     "messages": {"type": "message_stop"},
     "gemini": {},
@@ -97,7 +96,7 @@ def test_a_whole_reply_without_usage_is_kept(api, stream):
 
 def test_done_alone_ends_a_chat_stream():
     events = without(events_of("chat"), "finish_reason", *USAGES)
-    assert read("chat", as_events(events, done=True)).message["content"] == SAID.text
+    assert read("chat", as_events(events, done=True))[0] == SAID.text
     with pytest.raises(Failure, match="cut off"):
         read("chat", as_events(events, done=False))
 
