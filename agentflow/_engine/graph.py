@@ -21,10 +21,11 @@ class Graph:
         self.mode: Mode = mode
         self.ids = ids
         self.prerequisites = prerequisites
-        self.dependants: list[list[int]] = [[] for _ in ids]
+        dependants: list[list[int]] = [[] for _ in ids]
         for chat, needed in enumerate(prerequisites):
             for prerequisite in needed:
-                self.dependants[prerequisite].append(chat)
+                dependants[prerequisite].append(chat)
+        self.dependants = list(map(tuple, dependants))  # which the garbage collector soon stops walking
         self.order = self._sorted()
         self.rank = [0] * len(ids)
         self.height = [0] * len(ids)

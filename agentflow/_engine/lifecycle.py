@@ -69,8 +69,7 @@ async def execute(job: Job) -> dict[ChatId, ChatResult]:
     finally:
         run.ended = True
         if attempt is not None and not run.has_private_history:
-            finished = attempt.chats.finished
-            publish(finished.merged(finished.by_chat), is_old=run.is_closed)
+            publish(attempt.chats.finished.latest, is_old=run.is_closed)
     return plan.by_id(attempt.scheduler.results)
 
 

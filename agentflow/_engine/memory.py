@@ -147,15 +147,21 @@ class Private:
 
 
 class Finished:
-    """What the ended chats of one queue left behind."""
+    """What the ended chats of one queue left behind. It keeps little, since full garbage collections walk it all."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, *, will_merge: bool) -> None:
+        """Unless `merged` will be called, only chats with dependants are kept apart."""
+        self.graph, self._will_merge = graph, will_merge
+        self.latest: Changes = {}
+        """Those that ended later win."""
         self.by_chat: dict[int, Changes] = {}
+        self._pairs: dict[Pair, Pair] = {}
         self.peers_of: dict[Home | Name, dict[Any, None]] = {}
 
     def add(self, chat: int, changes: Changes) -> None:
-        self.by_chat[chat] = changes
+        self.latest |= changes
+        if self._will_merge or self.graph.dependants[chat]:
+            self.by_chat[chat] = {self._pairs.setdefault(pair, pair): link for pair, link in changes.items()}
         for home, peer in changes:
             self.peers_of.setdefault(home, {})[peer] = None
 

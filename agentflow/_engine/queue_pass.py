@@ -40,7 +40,7 @@ class QueuePass:
     """Its `run_chat` is what a scheduler calls. With a `parent`, the queue is nested in that chat."""
 
     def __init__(self, run: Run, plan: Plan, *, is_async: bool, parent: Place | None = None) -> None:
-        self.finished = Finished(plan.graph)
+        self.finished = Finished(plan.graph, will_merge=parent is not None or run.options.session is not None)
         self._run, self._plan, self._is_async, self._parent = run, plan, is_async, parent
         self._path, self._can_unwind = "", True
         self._ahead = 0
