@@ -86,7 +86,7 @@ async def _answer(question: Question, step: Step) -> str:
         return await _durable_answer(run.log, question)
     run.post(QuestionAsked(chat_id=question.chat_id, question=question))
     await run.flush()
-    with _until_the_run_halts(run.options.human):
+    with _until_the_run_halts(run.options.human or run.console.reader()):
         if run.options.human is None:
             answer = await run.console.ask(question.chat_id, question.prompt)
         else:

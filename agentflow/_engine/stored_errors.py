@@ -39,7 +39,7 @@ def error_from(description: str) -> Exception:
 
 
 def recorded(error: BaseException) -> dict[str, Any]:
-    """JSON for `replayed`. The attributes of another's class, and pydantic's inputs, could hold a key."""
+    """JSON for `replayed`. It keeps the error's text, but not the attributes of another's class."""
     own = vars(error) if isinstance(error, AgentflowError) else {}
     kind, *bases = ([base.__module__, base.__qualname__] for base in type(error).__mro__ if issubclass(base, Exception))
     details = {name: value for name, value in own.items() if isinstance(value, str | int | None)}

@@ -41,6 +41,8 @@ def block(work: Callable[[], Awaitable[T]]) -> T:
     if callback is not None and not in_event_loop():
         callback.submit(blocked)
         return blocked.wait()
+    if (button := getattr(_this_thread, "stop_button", None)) is not None:
+        button.wire_to(blocked._interrupt)
     thread = threading.Thread(target=blocked.run_on_new_loop, name="agentflow-loop", daemon=True)
     thread.start()
     try:
@@ -48,6 +50,26 @@ def block(work: Callable[[], Awaitable[T]]) -> T:
     finally:
         if blocked.ended:
             thread.join()
+
+
+class StopButton:
+    """Ctrl-C for a thread that is not the main one: it cancels the sync calls of the thread that installed it."""
+
+    def __init__(self) -> None:
+        self._is_pressed = False
+        self._interrupt: Callable[[], None] = lambda: None
+
+    def install(self) -> None:
+        _this_thread.stop_button = self
+
+    def wire_to(self, interrupt: Callable[[], None]) -> None:
+        self._interrupt = interrupt
+        if self._is_pressed:
+            interrupt()
+
+    def press(self) -> None:
+        self._is_pressed = True
+        self._interrupt()
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -10,10 +10,11 @@ import copy
 import dataclasses
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum
 from functools import lru_cache
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 
 def for_either_style(given: Any, valid: Any) -> Any:
@@ -29,7 +30,10 @@ def for_either_style(given: Any, valid: Any) -> Any:
 
 def _entries(given: dict[str, Any], valid: dict[Any, Any]) -> dict[Any, Any]:
     """The keys of a `dict[int, ...]` have changed, and those of a `TypedDict` may have moved."""
-    return {key: for_either_style(given.get(str(key)), value) for key, value in valid.items()}
+    return {
+        key: for_either_style(given.get(str(key.value if isinstance(key, Enum) else key)), value)
+        for key, value in valid.items()
+    }
 
 
 def _with_keys(given: dict[str, Any], record: Any) -> Any:
@@ -90,6 +94,8 @@ def _names_by_key(record: Any) -> dict[str, str]:
 
 
 def _as_dict(record: Any) -> dict[str, Any]:
+    if isinstance(record, RootModel) and isinstance(record.root, dict):
+        return record.root
     fields = {key: getattr(record, name) for key, name in _names_by_key(record).items()}
     return fields | (getattr(record, "model_extra", None) or {})
 

@@ -14,9 +14,9 @@ from typing import Any
 from uuid import uuid4
 
 from .._engine.model_replies import lending_tools
-from .._services.bridge import call
+from .._services.bridge import StopButton, call
 from .._services.iostream import IOStream
-from .._values.errors import ConfigError
+from .._values.errors import ConfigError, RunCancelled
 from .._values.messages import Message, copied, text_of
 from .._values.results import ChatResult
 from .._values.usage import Cost
@@ -73,7 +73,7 @@ class _Response:
     def _outcome(self) -> ChatResult:
         if self._result is not None:
             return self._result
-        if isinstance(self._error, Exception):
+        if isinstance(self._error, Exception) and not isinstance(self._error, RunCancelled):
             raise self._error
         raise ConfigError("This chat has no result: it was stopped, or its `events` have not been read to the end.")
 
@@ -108,9 +108,10 @@ class RunResponse(_Response):
         if not self._begins():
             return
         inbox: SimpleQueue[Handed | None] = SimpleQueue()
-        relay = Relay(inbox.put, Request)
+        relay, button = Relay(inbox.put, Request), StopButton()
 
         def chat() -> None:
+            button.install()
             with IOStream.set_default(relay), suppress(BaseException):  # `_last_events` raises it
                 self._chat()
             inbox.put(None)
@@ -121,14 +122,11 @@ class RunResponse(_Response):
             while (handed := inbox.get()) is not None:
                 yield handed[0]
                 handed[1]()
-        except GeneratorExit:
+        finally:
+            button.press()
             relay.close()
             if not sys.is_finalizing():
                 thread.join()
-            raise
-        finally:
-            relay.close()
-        thread.join()
         yield from self._last_events()
 
     @property

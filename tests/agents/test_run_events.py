@@ -9,7 +9,7 @@ from contextlib import aclosing
 
 import pytest
 
-from agentflow import ConfigError, GroupChat, GroupChatManager, ModelError, RunCancelled
+from agentflow import ConfigError, GroupChat, GroupChatManager, ModelError
 from agentflow.io import IOStream
 from tests.support.lab import eventually, tool_calls
 
@@ -96,9 +96,32 @@ def test_leaving_the_loop_stops_the_chat(lab, last, calls):
         if event.type == last:
             break
     assert "agentflow-run" not in [thread.name for thread in threading.enumerate()]
-    with pytest.raises(RunCancelled):
+    with pytest.raises(ConfigError, match="was stopped"):
         response.process()
     assert lab.calls == calls
+
+
+@pytest.mark.parametrize("leaving", [GeneratorExit, KeyboardInterrupt])
+def test_leaving_the_loop_cancels_a_silent_chat_in_the_middle_of_a_call(lab, leaving):
+    asked, endings = threading.Event(), []
+
+    async def think(*_, **__):
+        await asyncio.to_thread(IOStream.get_default().print, "thinking")
+        asked.set()
+        try:
+            await asyncio.sleep(60)
+        except asyncio.CancelledError:
+            endings.append("cancelled")
+            raise
+
+    bot = lab.plain("bot")
+    bot.register_reply(lambda _: True, think)
+    events = lab.plain("user").run(bot, message="hi", max_turns=1, silent=True).events
+    assert next(events).type == "print"
+    assert asked.wait(60)
+    with pytest.raises(leaving):
+        events.throw(leaving)
+    assert endings == ["cancelled"]
 
 
 async def test_cancelling_the_reader_stops_the_chat(lab):

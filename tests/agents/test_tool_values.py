@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import pytest
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, RootModel, TypeAdapter
 
 from agentflow import ConversableAgent
+from agentflow._services.tool_values import for_either_style
 from agentflow.function_utils import get_function_schema, serialize_to_str
 
 
@@ -157,3 +158,11 @@ def test_a_default_may_be_a_field():
             "tags": {"type": "array", "items": {"type": "string"}, "description": "tags"},
         },
     }
+
+
+@pytest.mark.parametrize(
+    ("hint", "given", "key"),
+    [(dict[Colour, Item], {"red": {"count": 1}}, Colour.RED), (list[RootModel[dict[str, int]]], [{"count": 1}], 0)],
+)
+def test_records_under_enum_keys_and_root_models_answer_to_keys(hint, given, key):
+    assert for_either_style(given, TypeAdapter(hint).validate_python(given))[key]["count"] == 1

@@ -181,7 +181,8 @@ async def test_a_tool_that_asks_is_not_cut_off_by_the_budget(lab, stored, monkey
     assert (await stored(queue))[1].chat_history[2]["content"] == "yes"
 
 
-def test_the_answer_that_a_sync_caller_must_wait_for_is_kept(lab, tmp_path, monkeypatch):
+@pytest.mark.parametrize("way", ["human", "input"])
+def test_the_answer_that_a_sync_caller_must_wait_for_is_kept(lab, tmp_path, monkeypatch, way):
     monkeypatch.setattr(human, "LAST_ANSWER_SECONDS", 0)
     asked, over = threading.Event(), threading.Event()
 
@@ -202,8 +203,9 @@ def test_the_answer_that_a_sync_caller_must_wait_for_is_kept(lab, tmp_path, monk
     user, person = lab.plain("user"), lab.plain("person", human_input_mode="ALWAYS")
     queue = [entry(user, person, prerequisites=[]), entry(user, lab.bot("bot"), message)]
     run = partial(agentflow.initiate_chats, queue, store=tmp_path / "runs.db", run_id="r")
+    monkeypatch.setattr("builtins.input", slow)
     with pytest.raises(BudgetExceeded):
-        run(budget=Budget(calls=0), human=slow, on_event=on_event)
+        run(budget=Budget(calls=0), human=slow if way == "human" else None, on_event=on_event)
     assert run(human=leave)[0].summary == "typed"
 
 

@@ -128,6 +128,15 @@ class Console:
         async with self._desk.turn():
             return await self._desk.read(stream.input, prompt, self._output().print)
 
+    def reader(self) -> Callable[..., object] | None:
+        """The program's function that `ask` would call, if there is one."""
+        from . import keyboard
+
+        if listener() is not None:
+            return None
+        stream = IOStream.get_default()
+        return keyboard.replaced_input() if reads_the_keyboard(stream) else stream.input
+
     def _output(self) -> Output:
         stream = IOStream.get_default()
         if prints_to_stdout(stream):

@@ -101,16 +101,25 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_desk.reset)
 
 
+def _is_stock() -> bool:
+    return getattr(builtins.input, "__self__", None) is builtins
+
+
+def replaced_input() -> Callable[[str], Any] | None:
+    """`input`, if a program has replaced it or stdin, so that it has to be called."""
+    return None if _is_stock() and descriptor_of(sys.stdin) is not None else builtins.input
+
+
 async def ask(prompt: str) -> str:
     """What `input(prompt)` gives. Unless a program has replaced that or stdin, no thread is left waiting in it."""
     async with _desk.turn():
-        is_stock = getattr(builtins.input, "__self__", None) is builtins
+        is_stock = _is_stock()
         if is_stock and (sys.stdin is None or getattr(sys.stdin, "closed", False)):
             raise unavailable("stdin is closed")
         asker, is_echoed = object(), False
         with screen.question():
             try:
-                if is_stock and descriptor_of(sys.stdin) is not None:
+                if replaced_input() is None:
                     await screen.prompt(asker, prompt)
                     line = await _next_line(sys.stdin)
                     is_echoed = is_terminal(sys.stdin) and is_terminal(sys.stdout)

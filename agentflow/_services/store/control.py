@@ -57,11 +57,10 @@ async def create(
     """
 
     def is_full(tx: Transaction, most: int) -> bool:
+        if tx.value("SELECT count(*) FROM runs WHERE state = 'queued'") < most:
+            return False
         sql = "SELECT run_id, scope FROM runs WHERE state = 'queued' AND run_id IN ({})"
         found = tx.rows_among(sql, {run_id for run_id, _ in starting})
-        queued: int = tx.value("SELECT count(*) FROM runs WHERE state = 'queued'")
-        if queued < most:
-            return False
         counts = tx.rows("SELECT scope, count(*) FROM runs WHERE state = 'queued' GROUP BY scope")
         by_scope = Counter({scope or None: count for scope, count in counts})
         by_scope -= Counter(scope or None for run_id, scope in found if (run_id, scope or None) in starting)
