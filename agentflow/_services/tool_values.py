@@ -110,6 +110,7 @@ _DICT_METHODS: dict[str, Callable[..., Any]] = {
     "__getitem__": lambda self, key: _as_dict(self)[key],
     "__setitem__": lambda self, key, value: setattr(self, _names_by_key(self).get(key) or key, value),
     "__contains__": _has,
+    "__iter__": lambda self: iter(_as_dict(self)),
     "get": lambda self, key, default=None: self[key] if _has(self, key) else default,
     "keys": lambda self: _as_dict(self).keys(),
     "values": lambda self: _as_dict(self).values(),

@@ -166,3 +166,8 @@ def test_a_default_may_be_a_field():
 )
 def test_records_under_enum_keys_and_root_models_answer_to_keys(hint, given, key):
     assert for_either_style(given, TypeAdapter(hint).validate_python(given))[key]["count"] == 1
+
+
+def test_a_loop_over_a_dataclass_gives_its_keys():
+    point = dataclasses.make_dataclass("Point", ["x", "y"])
+    assert list(for_either_style({"x": 1, "y": 2}, point(1, 2))) == ["x", "y"]

@@ -12,6 +12,8 @@ import pytest
 
 import agentflow
 from agentflow._services.models import limits, service
+from agentflow._services.models.failures import Failure
+from agentflow._services.models.targets import Limits
 from agentflow._services.models.transport import default, native, portable
 from agentflow._values.errors import ModelUnavailable
 from tests.models.calling import Watcher, ask, error
@@ -415,3 +417,18 @@ def test_only_another_key_makes_another_account(run, header, most_open):
     server = Server()
     run(main())
     assert server.most_open == most_open
+
+
+@pytest.mark.parametrize(
+    ("stated", "name"), [(Limits(1, None, None), "max_in_flight"), (Limits(None, None, 6000), "tokens_per_minute")]
+)
+def test_a_call_gives_up_behind_one_that_holds_the_limit_and_is_never_sent(monkeypatch, stated, name):
+    async def main():
+        monkeypatch.setattr(limits, "monotonic", asyncio.get_running_loop().time)
+        allowance = limits.Allowance(stated)
+        await allowance.enter(limits.Share(4000), 1)
+        with pytest.raises(Failure, match=name):
+            await asyncio.wait_for(allowance.enter(limits.Share(4000), 1), 3600)
+
+    with asyncio.Runner(loop_factory=JumpingLoop) as runner:
+        runner.run(main())

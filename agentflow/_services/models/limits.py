@@ -123,6 +123,11 @@ class _Minute:
             return 0
         return self._sent[0][0] - now if self._sent else MINUTE
 
+    @property
+    def is_all_unsent(self) -> bool:
+        """Then time alone frees nothing."""
+        return bool(self._total) and not self._sent
+
     def add(self, share: Share) -> None:
         self._total += share.tokens
 
@@ -153,10 +158,13 @@ class Allowance(_Gate):
 
         def admit(now: float) -> float:
             if self._in_flight >= self._places:
-                return self._patience(now, timeout)
+                return self._patience(now, timeout, "max_in_flight")
             wait = max(self._requests_paid_at, self._tokens_paid_at) - now
-            if self._minute is not None and (wait := max(wait, self._minute.wait_for(tokens, now))) <= 0:
-                self._minute.add(share)
+            if (minute := self._minute) is not None:
+                if (for_room := minute.wait_for(tokens, now)) and minute.is_all_unsent:
+                    return min(for_room, self._patience(now, timeout, "tokens_per_minute"))
+                if (wait := max(wait, for_room)) <= 0:
+                    minute.add(share)
             if wait <= 0:
                 self._in_flight += 1
                 self._last_entry = now
@@ -166,10 +174,10 @@ class Allowance(_Gate):
 
         await self._queue(admit)
 
-    def _patience(self, now: float, timeout: float) -> float:
+    def _patience(self, now: float, timeout: float, limit: str) -> float:
         left = max(self._last_entry, self._last_exit) + timeout + 2 * LONGEST_WAIT - now
         if left <= 0:
-            text = "no place under `max_in_flight` came free. A sync call in an async callback may be blocking them."
+            text = f"no place under `{limit}` came free. A sync call in an async callback may be blocking them."
             raise Failure(text, ModelTimeout, retry=False, billed=False)
         return left
 
