@@ -92,7 +92,7 @@ def messages_or_transcript(agent: Participant, messages: list[Message] | None, s
 
 
 def matches(trigger: Any, sender: Any) -> bool:
-    if type(trigger) is list and trigger and trigger[0] in type(sender).__mro__:
+    if type(trigger) is list and trigger and isinstance(trigger[0], type) and trigger[0] in type(sender).__mro__:
         return True  # as for `[Agent, None]`, the trigger of every stock reply function
     if trigger is None:
         return sender is None
