@@ -112,7 +112,6 @@ class _Attempt:
         return Exit.DONE if error is None else code_for(error)
 
     def _advise(self, run: StoredRun, error: BaseException) -> None:
-        resume = summaries.command_for("resume", run, self._arguments, self._store)
         if isinstance(error, RunChanged):
             output.note("To go on, add --on-change rerun (pay for what changed) or --on-change keep.")
             return
@@ -121,12 +120,11 @@ class _Attempt:
             output.note(one_line(f"Chat {chat.chat_id} failed: {chat.error}"))
         output.note(f"Run {run.run_id}: {summaries.totals(run)}")
         if run.in_doubt:
-            output.note(summaries.doubts(run, resume))
-        elif isinstance(error, BudgetExceeded):
-            caps = [f"{_flag(name)} MORE" for name in _CAPS if getattr(self._options.budget, name, None) is not None]
-            output.note(f"To go on: {' '.join([resume, *caps])}")
-        else:
-            output.note(f"To go on: {resume}")
+            output.note(summaries.doubts(run, self._arguments, self._store))
+            return
+        budget = self._options.budget if isinstance(error, BudgetExceeded) else None
+        caps = [word for name in _CAPS if getattr(budget, name, None) is not None for word in (_flag(name), "MORE")]
+        output.note(f"To go on: {summaries.resume_command(run, self._arguments, self._store, *caps)}")
 
 
 def _flag(cap: str) -> str:

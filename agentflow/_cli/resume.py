@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         output.note(f"Settled {counted(settled, 'call')}.")
         stored = stores.load(arguments)
     if stored.in_doubt and stored.status != "done" and options.on_change != "rerun":
-        output.note(summaries.doubts(stored, summaries.command_for("resume", stored, arguments, store)))
+        output.note(summaries.doubts(stored, arguments, store))
         if arguments.json:
             error = f"{ToolInDoubt.__name__}: give each call's --result, or --retry it."
             output.write_json(documents.of_run(stored, store) | {"error": error})

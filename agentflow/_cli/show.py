@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         most = dollars(sum(call.usd for call in cut_off))
         output.write(f"\nCut off and possibly billed: {counted(len(cut_off), 'model call')}, at most {most}.")
     if stored.in_doubt and stored.status != "done":
-        output.write(f"\n{summaries.doubts(stored, summaries.command_for('resume', stored, arguments, store))}")
+        output.write(f"\n{summaries.doubts(stored, arguments, store)}")
     return Exit.DONE
 
 

@@ -41,7 +41,7 @@ def indented(value: object) -> str:
     return "\n".join(f"  {line}" if line else "" for line in (text or "(empty)").split("\n"))
 
 
-def doubts(run: StoredRun, resume: str) -> str:
+def doubts(run: StoredRun, arguments: argparse.Namespace, store: Store) -> str:
     calls = [
         one_line(f"  {call.call_id}  in chat {call.chat_id}: {call.tool} {call.arguments}") for call in run.in_doubt
     ]
@@ -50,15 +50,17 @@ def doubts(run: StoredRun, resume: str) -> str:
         [
             "Cut off, so nobody knows whether the work was done:",
             *calls,
-            f"If it was, give its result:  {resume} --result {first}=TEXT",
-            f"If not, let it run again:    {resume} --retry {first}",
+            f"If it was, give its result:  {resume_command(run, arguments, store, '--result', f'{first}=TEXT')}",
+            f"If not, let it run again:    {resume_command(run, arguments, store, '--retry', first)}",
         ]
     )
 
 
-def command_for(command: str, run: StoredRun, arguments: argparse.Namespace, store: Store) -> str:
+def resume_command(run: StoredRun, arguments: argparse.Namespace, store: Store, *more: str) -> str:
     """A line to paste. A server's URL is left for the user to fill in, since it may hold a password."""
     flags = [] if run.scope is None else [f"--scope={run.scope}"]
-    if arguments.store is not None:
-        flags += ["--store", "URL" if "://" in str(store) else arguments.store]
-    return output.command_line(command, run.run_id, *flags)
+    if (path := "URL" if arguments.store and "://" in str(store) else arguments.store) is not None:
+        flags += [f"--store={path}"] if path.startswith("-") else ["--store", path]
+    if run.run_id.startswith("-"):  # it would be read as a flag
+        return output.command_line("resume", *flags, *more, "--", run.run_id)
+    return output.command_line("resume", run.run_id, *flags, *more)

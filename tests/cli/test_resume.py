@@ -61,3 +61,20 @@ def test_a_file_that_moved(cli):
 def test_a_programs_run_says_how_it_resumes(cli, lab):
     agentflow.initiate_chats([entry(lab.plain("user"), lab.bot("bot"))], store="s.db", run_id="r")
     assert "run that program again with run_id='r'" in cli("resume", "r", "--store", "s.db", code=2).err
+
+
+def pasted(line):
+    words = shlex.split(line)
+    return words[words.index("agentflow") + 1 :]
+
+
+@pytest.mark.parametrize("name", ["-r", "--json", "two words"])
+def test_the_commands_that_it_suggests_work_for_any_id_scope_and_store(cli, lab, name):
+    lab.config("bot", tool_calls(("pay", {"amount": 5})))
+    cli.write(CRASHING)
+    where = [f"--scope={name}", f"--store={name}.db"]
+    over_budget = cli("run", "flow.py", f"--run-id={name}", *where, "--budget-calls", "0", code=3)
+    cli(*pasted(over_budget.err.splitlines()[-1].replace("MORE", "9")), code=9)
+    give, retry = cli("show", *where, "--", name).out.splitlines()[-2:]
+    assert "bot(TEXT)" in cli(*pasted(give)).out
+    assert "no call" in cli(*pasted(retry), code=7).err
