@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from .._values.messages import copied
@@ -11,9 +14,21 @@ from .entry import Entry
 from .opening import generate_init_message
 from .overrides import call_user, invoke
 from .place import Chat, current, transcript
-from .summary import output_of, summary_of
+from .summary import last_speaker, output_of, summary_of
 
 _LIMITS = ("termination_message", "max_consecutive_auto_reply", "human_exit")
+
+_on_last_speaker: ContextVar[Callable[[str | None], None] | None] = ContextVar("on_last_speaker", default=None)
+
+
+@contextmanager
+def telling_last_speaker(listener: Callable[[str | None], None]) -> Iterator[None]:
+    """Of each chat in this block, the outermost last. A result's history may not show a group's speakers."""
+    token = _on_last_speaker.set(listener)
+    try:
+        yield
+    finally:
+        _on_last_speaker.reset(token)
 
 
 async def converse(entry: Entry, context: dict[str, Any]) -> ChatResult:
@@ -25,6 +40,8 @@ async def converse(entry: Entry, context: dict[str, Any]) -> ChatResult:
         await _take_turns(chat, entry, context, entry.max_turns)
     stop_reason = chat.stop_reason or "no_reply"
     output, summary = await output_of(entry), await summary_of(entry)
+    if (listener := _on_last_speaker.get()) is not None:
+        listener(last_speaker(sender, recipient))
     history = copied(transcript(sender._home, recipient))
     return ChatResult(chat_history=history, summary=summary, stop_reason=stop_reason, output=output)
 

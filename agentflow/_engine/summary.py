@@ -40,6 +40,11 @@ def _group_messages(sender: Participant, recipient: Participant) -> list[Message
     return recipient._group_messages() or sender._group_messages()
 
 
+def last_speaker(sender: Participant, recipient: Participant) -> str | None:
+    messages = _group_messages(sender, recipient) or transcript(sender._home, recipient)
+    return messages[-1].get("name") if messages else None
+
+
 def last_message(sender: Participant, recipient: Participant) -> str:
     messages = _group_messages(sender, recipient) or transcript(recipient._home, sender)
     return _without_stop_word(messages[-1].get("content")) if messages else ""

@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 from uuid import uuid4
 
+from .._engine.conversation import telling_last_speaker
 from .._engine.model_replies import lending_tools
 from .._services.bridge import StopButton, call
 from .._services.iostream import IOStream
@@ -33,6 +34,7 @@ class _Response:
         self._has_begun = False
         self._result: ChatResult | None = None
         self._error: BaseException | None = None
+        self._last_speakers: list[str | None] = []
         executor_kwargs, tools = kwargs.pop("executor_kwargs", None) or {}, kwargs.pop("tools", None) or ()
         asks, msg_to = kwargs.pop("user_input", False), kwargs.pop("msg_to", "agent")
         lent = [tools] if callable(tools) else list(tools)
@@ -54,7 +56,7 @@ class _Response:
             agent.chat_messages[user] = copied(agent.chat_messages[earlier])
             user.chat_messages[agent] = copied(earlier.chat_messages[agent])
         try:
-            with lending_tools(agent, self._schemas):
+            with lending_tools(agent, self._schemas), telling_last_speaker(self._last_speakers.append):
                 yield
         except BaseException as error:
             self._error = error
@@ -77,13 +79,18 @@ class _Response:
             raise self._error
         raise ConfigError("This chat has no result: it was stopped, or its `events` have not been read to the end.")
 
+    def _last_speaker(self, result: ChatResult) -> str | None:
+        if self._last_speakers:
+            return self._last_speakers[-1]
+        return result.chat_history[-1].get("name") if result.chat_history else None  # an override made the result
+
     def _last_events(self) -> Iterator[RunEvent]:
         if self._error is not None:
             yield event("error", error=self._error)
             raise self._error
         result, sides = self._outcome(), {"sender": self._sender.name, "recipient": self._recipient.name}
         yield event("termination", termination_reason=result.stop_reason, **sides)
-        ending = {"summary": result.summary, "cost": _cost_of(result), "last_speaker": _last_speaker(result)}
+        ending = {"summary": result.summary, "cost": _cost_of(result), "last_speaker": self._last_speaker(result)}
         yield event("run_completion", history=result.chat_history, **ending)
 
 
@@ -143,7 +150,7 @@ class RunResponse(_Response):
 
     @property
     def last_speaker(self) -> str | None:
-        return _last_speaker(self._finished())
+        return self._last_speaker(self._finished())
 
 
 class AsyncRunResponse(_Response):
@@ -210,7 +217,7 @@ class AsyncRunResponse(_Response):
 
     @property
     async def last_speaker(self) -> str | None:
-        return _last_speaker(await self._finished())
+        return self._last_speaker(await self._finished())
 
 
 def _stand_in_user(asks: bool, options: dict[str, Any], tools: Iterable[Callable[..., Any]]) -> ConversableAgent:
@@ -238,7 +245,3 @@ class _Fields(dict[str, Any]):
 
 def _cost_of(result: ChatResult) -> Cost:
     return _Fields({kind: _Fields(summary) for kind, summary in result.cost.items()})
-
-
-def _last_speaker(result: ChatResult) -> str | None:
-    return result.chat_history[-1].get("name") if result.chat_history else None

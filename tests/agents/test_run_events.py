@@ -183,3 +183,15 @@ async def test_a_processor_gets_the_response(lab):
     bot.run(message="hi", max_turns=1).process(Plain())
     await (await bot.a_run(message="hi", max_turns=1)).process(Awaited())
     assert kinds(seen) == ["text", "text", *ENDING] * 2
+
+
+async def test_the_last_speaker_of_a_group_that_an_outsider_started_is_a_member(lab):
+    def pick(last, group):
+        return group.agent_by_name(group.messages[0]["content"])
+
+    group = GroupChat([lab.bot("a"), lab.bot("b")], messages=[], max_round=2, speaker_selection_method=pick)
+    manager = GroupChatManager(group, llm_config=False)
+    responses = [await manager.a_run(message=name, max_turns=1) for name in "abab"]
+    assert await asyncio.gather(*(response.last_speaker for response in responses)) == list("abab")
+    response = lab.plain("outsider").run(manager, message="a", max_turns=1)
+    assert list(response.events)[-1].content.last_speaker == response.last_speaker == "a"
