@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -97,6 +98,8 @@ def make_plan(
         except ConfigError as error:
             error.args = (f"Chat {chat_id!r}: {error}",)
             raise
+        if (excluded := keys.get(EXCLUDED)) and not lone:
+            _warn_of_unknown(excluded, chat_id, positions if mode == "graph" else range(len(ids)), mode)
     return Plan(entries, Graph(mode, ids, prerequisites), lone, inputs)
 
 
@@ -142,6 +145,14 @@ def _prerequisites(keys: Mapping[str, Any], positions: dict[ChatId, int]) -> tup
     found = dict.fromkeys(positions[chat_id] for chat_id in listed)
     # A set's order differs between processes, which would change the carryover of a resumed run.
     return tuple(sorted(found) if isinstance(listed, set | frozenset) else found)
+
+
+def _warn_of_unknown(excluded: Collection[Any], chat_id: ChatId, known: Collection[ChatId], mode: Mode) -> None:
+    """Not an error, because AutoGen lets it pass."""
+    for name in excluded:
+        if not isinstance(name, int | str) or name not in known:
+            hint = suggestion(name, known) if mode == "graph" else " A chain's chats go by their positions."
+            warnings.warn(f"Chat {chat_id!r}: {name!r} in `{EXCLUDED}` names no chat.{hint}", stacklevel=2)
 
 
 def _is_id(value: object) -> bool:

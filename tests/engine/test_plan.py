@@ -109,3 +109,22 @@ PIECES = {"{name}": None, "{{name}}": "{name}", '{"k": 1}': '{"k": 1}', "{ }": "
 @given(st.lists(st.sampled_from(sorted(PIECES))), st.text() | st.just("{name}"))
 def test_inputs_fill_only_named_places_and_only_once(pieces, value):
     assert filled(" ".join(pieces), {"name": value}) == " ".join(PIECES[piece] or value for piece in pieces)
+
+
+@pytest.mark.parametrize(
+    ("is_async", "right", "wrong", "hint"),
+    [
+        (True, "research", "reserch", "Did you mean 'research'"),
+        (True, "research", 0, ""),
+        (False, 0, "research", "positions"),
+    ],
+)
+def test_an_exclusion_that_names_no_chat_warns(lab, is_async, right, wrong, hint):
+    def plan(excluded):
+        user, bot = lab.plain("user"), lab.plain("bot")
+        last = entry(user, bot, chat_id="last", finished_chat_indexes_to_exclude_from_carryover=[excluded])
+        return make_plan([entry(user, bot, chat_id="research"), last], is_async=is_async)
+
+    plan(right)  # warnings are errors here
+    with pytest.warns(UserWarning, match=f"Chat 'last': {wrong!r} .* names no chat.*{hint}"):
+        plan(wrong)
