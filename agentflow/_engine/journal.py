@@ -198,6 +198,8 @@ class Journal:
             self._said[key] -= 1
             return False
         self._has_said_more = True
+        if self._on_change == "rerun" and not event.depth:
+            self._said = None  # what follows a change is new, even in the words of a message that it replaces
         return not self.is_final
 
     def unreached(self) -> list[Effect]:

@@ -78,6 +78,23 @@ async def test_a_change_is_named_or_kept_or_run_again(lab, stored, where, change
     assert await stored(changeable(lab, **change)) == rerun
 
 
+async def test_a_rerun_announces_every_message_from_the_change_on(lab, stored, where):
+    bot = lab.bot("bot", "one", "same", "same")
+
+    async def announced(second):
+        events = []
+        queue = [entry(lab.plain("user", default_auto_reply=second), bot, max_turns=2)]
+        await stored(queue, on_change="rerun", on_event=events.append)
+        return [event.message["content"] for event in events if event.type == "message"]
+
+    assert await announced("more") == ["hi", "one", "more", "same"]
+    assert await announced("again") == ["again", "same"]
+    assert await announced("again") == []
+    run = await Store(where).load("r")
+    assert [event.message["content"] for event in run.chats[0].messages][-2:] == ["again", "same"]
+    assert contents(run.results[0]) == ["hi", "one", "again", "same"]
+
+
 async def test_keys_timeouts_and_streaming_are_no_change(lab, stored):
     await stored(changeable(lab))
     queue = changeable(lab, timeout=99, stream=True, api_key="another")
