@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 import agentflow
-from agentflow._services.models import limits, service
+from agentflow._services.models import allowance, gates, pace, service
 from agentflow._services.models.failures import Failure
 from agentflow._services.models.targets import Limits
 from agentflow._services.models.transport import default, native, portable
@@ -81,13 +81,18 @@ class SlidingWindow(Server):
         self.tokens = self.burst - sum(moment > now - 1 for moment in self.accepted[-self.burst :])
 
 
+def use_clock(monkeypatch, loop):
+    for module in (allowance, gates, pace):
+        monkeypatch.setattr(module, "monotonic", loop.time)
+
+
 @pytest.fixture
 def run(monkeypatch):
     service._import_client()  # or the clock would jump while a thread does it
     with asyncio.Runner(loop_factory=JumpingLoop) as runner:
-        monkeypatch.setattr(limits, "monotonic", runner.get_loop().time)
-        monkeypatch.setattr(limits, "_gates", {})
-        monkeypatch.setattr(limits, "random", random.Random(0))
+        use_clock(monkeypatch, runner.get_loop())
+        monkeypatch.setattr(gates, "_gates", {})
+        monkeypatch.setattr(pace, "random", random.Random(0))
         yield runner.run
 
 
@@ -198,7 +203,7 @@ def test_calls_that_a_429_overtakes_are_not_sent_and_use_no_retry(run):
 def test_a_429_stops_a_burst_however_quickly_its_calls_start(run):
     server = Server(rate=100, burst=100, headers={"retry-after": "1"})
     assert run(chats(server.config(), 500)) == [None] * 500
-    assert len([moment for moment in server.refused if moment < 1]) == limits.VANGUARD - 100
+    assert len([moment for moment in server.refused if moment < 1]) == pace.VANGUARD - 100
 
 
 def test_only_the_first_large_burst_waits_and_only_for_a_moment(run):
@@ -266,16 +271,16 @@ def test_a_call_that_is_overtaken_while_connecting_is_not_sent_or_charged(monkey
 
         return connect_in_turn
 
-    def refused(*arguments, original=limits.Pace.refused):
+    def refused(*arguments, original=pace.Pace.refused):
         original(*arguments)
         was_refused.set()
 
-    def withdrawn(*arguments, original=limits.Overtaken.__init__):
+    def withdrawn(*arguments, original=pace.Overtaken.__init__):
         overtaken.append(original(*arguments))
 
     overtaken = []
-    monkeypatch.setattr(limits.Pace, "refused", refused)
-    monkeypatch.setattr(limits.Overtaken, "__init__", withdrawn)
+    monkeypatch.setattr(pace.Pace, "refused", refused)
+    monkeypatch.setattr(pace.Overtaken, "__init__", withdrawn)
     if is_native:
         monkeypatch.setattr(native.NativeTransport, "_connect", held(native.NativeTransport._connect))
     else:
@@ -424,11 +429,11 @@ def test_only_another_key_makes_another_account(run, header, most_open):
 )
 def test_a_call_gives_up_behind_one_that_holds_the_limit_and_is_never_sent(monkeypatch, stated, name):
     async def main():
-        monkeypatch.setattr(limits, "monotonic", asyncio.get_running_loop().time)
-        allowance = limits.Allowance(stated)
-        await allowance.enter(limits.Share(4000), 1)
+        use_clock(monkeypatch, asyncio.get_running_loop())
+        gate = allowance.Allowance(stated)
+        await gate.enter(allowance.Share(4000), 1)
         with pytest.raises(Failure, match=name):
-            await asyncio.wait_for(allowance.enter(limits.Share(4000), 1), 3600)
+            await asyncio.wait_for(gate.enter(allowance.Share(4000), 1), 3600)
 
     with asyncio.Runner(loop_factory=JumpingLoop) as runner:
         runner.run(main())

@@ -14,11 +14,13 @@ from ..._values.budget import Quote
 from ..._values.calls import Attempt, CallWatcher, ModelReply
 from ..._values.errors import ConfigError, ModelUnavailable
 from ..._values.usage import Usage
+from .allowance import Allowance, Share, allowance_of
 from .apis import APIS, Answer
 from .drafts import Draft, warn_once
 from .exchange import Exchange
 from .failures import Failure
-from .limits import LONGEST_WAIT, Allowance, Overtaken, Share, allowance_of, pace_of
+from .gates import LONGEST_WAIT
+from .pace import Overtaken, pace_of
 from .prices import Price, price_of, warn_unpriced
 from .targets import Target
 from .trimming import estimate

@@ -13,8 +13,9 @@ from ..lifetimes import loop_resources
 from .attempts import Sending, is_rate_limit
 from .drafts import draft_for
 from .failures import Failure
+from .gates import LONGEST_WAIT
 from .lessons import mended, quirks_for
-from .limits import LONGEST_WAIT, backoff, pace_of
+from .pace import backoff, pace_of
 from .prices import Price, price_of
 from .targets import Target, own_limit, price_in
 from .trimming import estimate, trimmed

@@ -1,34 +1,20 @@
-"""Gates that all the calls of this process pass, on whichever thread or loop they run."""
+"""The limit that a server reveals by refusing calls: one 429 slows them all."""
 
 from __future__ import annotations
 
 import asyncio
 import math
-import os
 import random
-import threading
-from collections import deque
-from collections.abc import Awaitable, Callable, Hashable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import TypeVar, cast
 
-import anyio
-
-from ..._values.errors import ModelTimeout
 from .failures import Failure
+from .gates import CATCH_UP_SECONDS, Gate, shared_gate
 from .rates import LearnedRate
-from .targets import Limits, Target
+from .targets import Target
 
-LONGEST_WAIT = 120.0
-"""A server that asks for more than this is not tried again."""
-CATCH_UP_SECONDS = 0.1
-"""Calls that a late timer held back may go together."""
-TOKEN_BURST_SECONDS = 10.0
-MINUTE = 60.5
-"""With room for one request to take longer on its way than the next."""
 VANGUARD, LISTENING_SECONDS = 128, 0.05
 """In the first large burst, the calls after so many wait up to this long, so that a 429 can stop them."""
 JITTER_SECONDS = 0.02
@@ -42,157 +28,9 @@ this long, which outlasts a limit by the minute."""
 BROKEN_PROMISE_SECONDS = 10.0
 """The same, where the server has named waits and then refused again."""
 
-G = TypeVar("G", bound="_Gate")
-
 
 def backoff(failures: int) -> float:
     return min(8.0, 0.5 * 2.0 ** min(failures, 4)) * random.uniform(0.75, 1)
-
-
-@dataclass(slots=True)
-class _Line:
-    """The calls of one kind that wait on one loop. Only the first watches the gate."""
-
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
-    length: int = 0
-
-
-class _Gate:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._lines: dict[tuple[asyncio.AbstractEventLoop, Hashable], _Line] = {}
-        self._in_flight = 0
-        self._last_exit = monotonic()
-
-    @property
-    def is_forgettable(self) -> bool:
-        return not self._in_flight and not self._lines and monotonic() - self._last_exit > 2 * LONGEST_WAIT
-
-    async def _queue(self, admit: Callable[[float], float], kind: Hashable = None) -> None:
-        """`admit` lets the call in and returns 0, or returns the seconds until it is worth asking again."""
-        with self._lock:
-            if not self._lines and admit(monotonic()) <= 0:
-                return
-            line = self._lines.setdefault(key := (asyncio.get_running_loop(), kind), _Line())
-            line.length += 1
-        try:
-            async with line.turn:
-                while True:
-                    with self._lock:
-                        line.changed.clear()
-                        if (wait := admit(monotonic())) <= 0:
-                            return
-                    with anyio.move_on_after(wait):
-                        await line.changed.wait()
-        finally:
-            with self._lock:
-                line.length -= 1
-                if not line.length:
-                    del self._lines[key]
-
-    def _exit(self) -> None:
-        self._in_flight -= 1
-        self._last_exit = monotonic()
-        for (loop, _), line in self._lines.items():
-            with suppress(RuntimeError):  # that loop has closed
-                loop.call_soon_threadsafe(line.changed.set)
-
-
-@dataclass(slots=True)
-class Share:
-    """One call's part of a limit on tokens."""
-
-    tokens: int
-    is_sent: bool = False
-    has_lapsed: bool = False
-
-
-class _Minute:
-    """The tokens of the calls that were sent in the last minute, and of those about to be."""
-
-    def __init__(self, most: float) -> None:
-        self._most, self._total = most, 0
-        self._sent: deque[tuple[float, Share]] = deque()
-
-    def wait_for(self, tokens: int, now: float) -> float:
-        while self._sent and self._sent[0][0] <= now:
-            _, share = self._sent.popleft()
-            self._total, share.has_lapsed = self._total - share.tokens, True
-        if not self._total or self._total + tokens <= self._most:  # a call above the limit has its minute to itself
-            return 0
-        return self._sent[0][0] - now if self._sent else MINUTE
-
-    @property
-    def is_all_unsent(self) -> bool:
-        """Then time alone frees nothing."""
-        return bool(self._total) and not self._sent
-
-    def add(self, share: Share) -> None:
-        self._total += share.tokens
-
-    def stamp(self, share: Share, now: float) -> None:
-        share.is_sent = True
-        self._sent.append((now + MINUTE, share))
-
-    def correct(self, share: Share, used: int) -> None:
-        used = used if share.is_sent else 0
-        if not share.has_lapsed:
-            self._total, share.tokens = self._total + used - share.tokens, used
-
-
-class Allowance(_Gate):
-    """The limits that a config states. Requests are spaced evenly, since providers also count by the second."""
-
-    def __init__(self, limits: Limits) -> None:
-        super().__init__()
-        self._places = limits.in_flight or math.inf
-        self._per_request = 60 / (limits.requests_per_minute or math.inf)
-        self._per_token = 60 / (limits.tokens_per_minute or math.inf)
-        self._minute = _Minute(limits.tokens_per_minute) if limits.tokens_per_minute else None
-        self._requests_paid_at = self._tokens_paid_at = -math.inf
-        self._last_entry = monotonic()
-
-    async def enter(self, share: Share, timeout: float) -> None:
-        tokens = share.tokens
-
-        def admit(now: float) -> float:
-            if self._in_flight >= self._places:
-                return self._patience(now, timeout, "max_in_flight")
-            wait = max(self._requests_paid_at, self._tokens_paid_at) - now
-            if (minute := self._minute) is not None:
-                if (for_room := minute.wait_for(tokens, now)) and minute.is_all_unsent:
-                    return min(for_room, self._patience(now, timeout, "tokens_per_minute"))
-                if (wait := max(wait, for_room)) <= 0:
-                    minute.add(share)
-            if wait <= 0:
-                self._in_flight += 1
-                self._last_entry = now
-                self._requests_paid_at = max(self._requests_paid_at, now - CATCH_UP_SECONDS) + self._per_request
-                self._tokens_paid_at = max(self._tokens_paid_at, now - TOKEN_BURST_SECONDS) + tokens * self._per_token
-            return wait
-
-        await self._queue(admit)
-
-    def _patience(self, now: float, timeout: float, limit: str) -> float:
-        left = max(self._last_entry, self._last_exit) + timeout + 2 * LONGEST_WAIT - now
-        if left <= 0:
-            text = f"no place under `{limit}` came free. A sync call in an async callback may be blocking them."
-            raise Failure(text, ModelTimeout, retry=False, billed=False)
-        return left
-
-    def sending(self, share: Share) -> None:
-        """Its minute begins now, however long a 429 has held it since `enter`."""
-        if self._minute is not None:
-            with self._lock:
-                self._minute.stamp(share, monotonic())
-
-    def leave(self, share: Share, used: int) -> None:
-        with self._lock:
-            self._tokens_paid_at += (used - share.tokens) * self._per_token
-            if self._minute is not None:
-                self._minute.correct(share, used)
-            self._exit()
 
 
 class Overtaken(Exception):
@@ -208,7 +46,7 @@ class Ticket:
     has_listened: bool = False
 
 
-class Pace(_Gate):
+class Pace(Gate):
     """Keeps to the rate that a server's 429s reveal. Until the first of them, every call passes at once.
 
     A round runs from one refusal to the next. The calls that were on the wire with a refused one end no further round.
@@ -334,35 +172,6 @@ def _given_up(refusal: Failure) -> Failure:
     return failure
 
 
-_gates: dict[Hashable, _Gate] = {}
-_gates_lock = threading.Lock()
-
-
 def pace_of(target: Target) -> Pace:
     """Providers limit each model apart, so a fallback is not slowed by the model that it stands in for."""
-    return _gate((target.account, target.model), Pace)
-
-
-def allowance_of(target: Target) -> Allowance | None:
-    limits = target.limits
-    return None if limits is None else _gate((target.account, limits), lambda: Allowance(limits))
-
-
-def _gate(key: Hashable, create: Callable[[], G]) -> G:
-    if (gate := _gates.get(key)) is None:
-        with _gates_lock:
-            if len(_gates) % 256 == 255:
-                for unused in [name for name, old in _gates.items() if old.is_forgettable]:
-                    del _gates[unused]
-            gate = _gates.setdefault(key, create())
-    return cast(G, gate)
-
-
-def _after_fork() -> None:
-    global _gates_lock
-    _gates_lock = threading.Lock()
-    _gates.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    return shared_gate((target.account, target.model), Pace)
