@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -98,8 +98,8 @@ def make_plan(
         except ConfigError as error:
             error.args = (f"Chat {chat_id!r}: {error}",)
             raise
-        if (excluded := keys.get(EXCLUDED)) and not lone:
-            _warn_of_unknown(excluded, chat_id, positions if mode == "graph" else range(len(ids)), mode)
+    if not lone:
+        _warn_of_unknown_exclusion(entries, positions, mode)
     return Plan(entries, Graph(mode, ids, prerequisites), lone, inputs)
 
 
@@ -147,12 +147,15 @@ def _prerequisites(keys: Mapping[str, Any], positions: dict[ChatId, int]) -> tup
     return tuple(sorted(found) if isinstance(listed, set | frozenset) else found)
 
 
-def _warn_of_unknown(excluded: Collection[Any], chat_id: ChatId, known: Collection[ChatId], mode: Mode) -> None:
-    """Not an error, because AutoGen lets it pass."""
-    for name in excluded:
-        if not isinstance(name, int | str) or name not in known:
-            hint = suggestion(name, known) if mode == "graph" else " A chain's chats go by their positions."
-            warnings.warn(f"Chat {chat_id!r}: {name!r} in `{EXCLUDED}` names no chat.{hint}", stacklevel=2)
+def _warn_of_unknown_exclusion(entries: list[Entry], positions: dict[ChatId, int], mode: Mode) -> None:
+    """Not an error, because AutoGen lets it pass. Only the first, because a suggestion searches the whole queue."""
+    known = positions if mode == "graph" else range(len(entries))
+    for entry in entries:
+        for name in entry.context.get(EXCLUDED) or ():
+            if not isinstance(name, int | str) or name not in known:
+                hint = suggestion(name, known) if mode == "graph" else " A chain's chats go by their positions."
+                warnings.warn(f"Chat {entry.chat_id!r}: {name!r} in `{EXCLUDED}` names no chat.{hint}", stacklevel=2)
+                return
 
 
 def _is_id(value: object) -> bool:

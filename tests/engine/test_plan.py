@@ -128,3 +128,11 @@ def test_an_exclusion_that_names_no_chat_warns(lab, is_async, right, wrong, hint
     plan(right)  # warnings are errors here
     with pytest.warns(UserWarning, match=f"Chat 'last': {wrong!r} .* names no chat.*{hint}"):
         plan(wrong)
+
+
+def test_a_queue_warns_of_one_unknown_exclusion_however_many_it_has(lab):
+    user, bot = lab.plain("user"), lab.plain("bot")
+    queue = [entry(user, bot, chat_id=name, finished_chat_indexes_to_exclude_from_carryover=range(9)) for name in "abc"]
+    with pytest.warns(UserWarning, match="Chat 'a': 0 ") as warned:
+        make_plan(queue, is_async=True)
+    assert len(warned) == 1
