@@ -59,7 +59,8 @@ def doubts(run: StoredRun, arguments: argparse.Namespace, store: Store) -> str:
 def resume_command(run: StoredRun, arguments: argparse.Namespace, store: Store, *more: str) -> str:
     """A line to paste. A server's URL is left for the user to fill in, since it may hold a password."""
     flags = [] if run.scope is None else [f"--scope={run.scope}"]
-    if (path := "URL" if arguments.store and "://" in str(store) else arguments.store) is not None:
+    if arguments.store is not None:
+        path = "URL" if "://" in str(store) else arguments.store
         flags += [f"--store={path}"] if path.startswith("-") else ["--store", path]
     if run.run_id.startswith("-"):  # it would be read as a flag
         return output.command_line("resume", *flags, *more, "--", run.run_id)
