@@ -155,6 +155,7 @@ def _announce(chat: Chat, sender: Participant, recipient: Any) -> None:
         event = MessageSent(
             chat_id=chat.id, sender=sender.name, recipient=recipient.name, message=copied(sent[-1]), depth=chat.depth
         )
-        chat.replaying = not chat.journal.is_new(event)
+        lane = current().lane
+        chat.replaying = not chat.journal.is_new(event, lane)
         if not chat.replaying:
-            chat.run.post(event)
+            chat.run.post(*chat.journal.went_beyond_the_record(lane), event)

@@ -101,6 +101,7 @@ async def _carry_out(place: Place, writer: _Writer, work: Callable[[Step], Await
     except BaseException as error:
         writer.failed(error, tally)
         raise
+    step.records += place.chat.journal.went_beyond_the_record(place.lane)
     writer.post("done", value, tally)
     return value
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -22,6 +21,7 @@ from .._values.events import MessageSent
 from .._values.messages import as_text
 from .._values.records import Effect, RecordedChat
 from .._values.results import ChatId, ChatResult
+from .announced import Announced
 from .failures import RAISED, Failures
 from .options import OnChange
 
@@ -135,8 +135,14 @@ class Journal:
         }
         self._replayed: set[str] = set()
         self._has_said_more = False
+        self._may_have_passed_messages = False
+        """A recorded tool or step does not run, so the messages that it sent do not come again."""
         self.failures = Failures()
-        self._said = Counter(map(_message_key, recorded.messages)) if recorded and recorded.messages else None
+        self._announced: Announced | None = None
+        if recorded and recorded.messages:
+            replaced = self.recorded(self._key_of_replaced)
+            logged = ((_message_key(event), event.depth) for event in recorded.messages)
+            self._announced = Announced(logged, replaced.value if replaced else ())
 
     @property
     def is_final(self) -> bool:
@@ -152,6 +158,7 @@ class Journal:
         slot.recorded = self._unused.pop(slot.key, None) or self._after_a_change(lane, kind, slot)
         if slot.recorded is not None:
             slot.key = slot.recorded.key
+            self._may_have_passed_messages |= kind not in ("model", "human")
             if self._on_change == "rerun" and RAISED in (slot.recorded.inner or ()):
                 slot.recorded = replace(slot.recorded, state="retry")
             elif slot.recorded.state == "done":
@@ -193,14 +200,26 @@ class Journal:
             "any prompt for a summary or a speaker. A callback's change to an agent outlives a run with no `scope`. "
         )
 
-    def is_new(self, event: MessageSent) -> bool:
-        if self._said and self._said[key := _message_key(event)] > 0:
-            self._said[key] -= 1
-            return False
+    def is_new(self, event: MessageSent, lane: Lane) -> bool:
+        if self._announced is not None:
+            is_in_turn = not (lane.path or self._may_have_passed_messages) and lane.in_order
+            must_be_next = is_in_turn and self._on_change == "rerun"
+            if self._announced.take(_message_key(event), lane.path, must_be_next=must_be_next):
+                return False
         self._has_said_more = True
-        if self._on_change == "rerun" and not event.depth:
-            self._said = None  # what follows a change is new, even in the words of a message that it replaces
         return not self.is_final
+
+    def went_beyond_the_record(self, lane: Lane) -> list[Effect]:
+        """Store these with the new message or effect. In a rerun, they say which logged messages it replaces."""
+        if self._announced is None or self._on_change != "rerun" or not lane.in_order:
+            return []
+        if (replaced := self._announced.change_in(lane.path)) is None:
+            return []
+        return [Effect(self.chat_id, self._key_of_replaced, "", None, HISTORY, "replaced", {}, "done", None, replaced)]
+
+    @property
+    def _key_of_replaced(self) -> str:
+        return digest([self.chat_id, HISTORY, "replaced"])
 
     def unreached(self) -> list[Effect]:
         """Recorded effects that this attempt did not come to, other than those inside replayed ones."""

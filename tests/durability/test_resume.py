@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import random
 import uuid
 
 import pytest
@@ -93,6 +94,70 @@ async def test_a_rerun_announces_every_message_from_the_change_on(lab, stored, w
     run = await Store(where).load("r")
     assert [event.message["content"] for event in run.chats[0].messages][-2:] == ["again", "same"]
     assert contents(run.results[0]) == ["hi", "one", "again", "same"]
+
+
+async def announced_by_rerun(stored, queue, **options):
+    events = []
+    await stored(queue, on_change="rerun", on_event=events.append, **options)
+    return [event.message["content"] for event in events if event.type == "message"]
+
+
+async def test_a_rerun_that_was_stopped_announces_the_rest(lab, stored):
+    user, bot = lab.plain("user"), lab.bot("bot", "approved", "approved")
+    await stored([entry(user, bot, "plan A")])
+    changed = [entry(user, bot, "plan B")]
+    with pytest.raises(agentflow.BudgetExceeded):
+        await announced_by_rerun(stored, changed, budget=agentflow.Budget(calls=1))
+    assert await announced_by_rerun(stored, changed, budget=agentflow.Budget(calls=9)) == ["approved"]
+
+
+async def test_a_rerun_announces_a_change_in_a_nested_chat_and_after_it_but_not_beside_it(lab, stored):
+    changed, beside = lab.bot("changed", "approved", "approved"), lab.bot("beside")
+
+    def queue(text):
+        inner = [
+            {"chat_id": "changed", "recipient": changed, "message": text, "max_turns": 1},
+            {"chat_id": "beside", "recipient": beside, "message": "same", "max_turns": 1, "prerequisites": []},
+        ]
+        host = lab.plain("host")
+        host.register_nested_chats(inner, trigger="user", use_async=True)
+        return [entry(lab.plain("user"), host)]
+
+    await stored(queue("check A"), max_concurrency=1)
+    assert await announced_by_rerun(stored, queue("check B"), max_concurrency=1) == [
+        "check B",
+        "approved",
+        "beside(same)",  # the host's reply
+    ]
+    assert await announced_by_rerun(stored, queue("check B")) == []
+
+
+async def test_an_unchanged_rerun_announces_nothing_though_a_tool_sent_messages(lab, stored):
+    user, bot = lab.plain("user"), lab.bot("bot", tool_calls(("tell", {})))
+
+    async def tell():
+        await user.a_send("by the way", lab.plain("other"), request_reply=False)
+        return "told"
+
+    user.register_function({"tell": tell})
+    queue = [entry(user, bot, max_turns=2)]
+    assert "by the way" in await announced_by_rerun(stored, queue)
+    assert await announced_by_rerun(stored, queue) == []
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_any_series_of_reruns_announces_from_each_change_on(lab, stored, seed):
+    chance = random.Random(seed)
+    replies = [chance.choice(["yes", "no"]) for _ in range(12)]
+    bot, before = lab.bot("bot", *replies), None
+    for _ in range(6):
+        now = opening, system, second = [chance.choice("AB") for _ in range(3)]
+        bot.update_system_message(system)
+        queue = [entry(lab.plain("user", default_auto_reply=second), bot, opening, max_turns=2)]
+        told = await announced_by_rerun(stored, queue)
+        kept = next((i for i in range(3) if before is None or before[i] != now[i]), 4)
+        assert told == contents((await stored(queue))[0])[kept:], (before, now)
+        before = now
 
 
 async def test_keys_timeouts_and_streaming_are_no_change(lab, stored):
