@@ -42,6 +42,9 @@ def _with_keys(given: dict[str, Any], record: Any) -> Any:
         return record
     record = copy.copy(record)  # a validator may have returned an object that the program shares
     object.__setattr__(record, "__class__", keyed)
+    if isinstance(record, RootModel):
+        object.__setattr__(record, "root", for_either_style(given, record.root))
+        return record
     for key, name in _names_by_key(record).items():
         if isinstance(part := given.get(key), dict | list):
             object.__setattr__(record, name, for_either_style(part, getattr(record, name)))
@@ -61,9 +64,8 @@ def _keyed_class(cls: type) -> type | None:
     if is_watched or type(cls) not in (type, type(BaseModel)) or hasattr(cls, "__getitem__"):
         return None
     fields = cls.model_fields if issubclass(cls, BaseModel) else getattr(cls, "__dataclass_fields__", ())
-    members: dict[str, Any] = {
-        name: f for name, f in _DICT_METHODS.items() if not (name in fields or hasattr(cls, name))
-    }
+    methods = _ROOT_METHODS if issubclass(cls, RootModel) else _DICT_METHODS
+    members: dict[str, Any] = {name: f for name, f in methods.items() if not (name in fields or hasattr(cls, name))}
     members |= {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__", "__hash__")}
     members |= {"__slots__": (), "__reduce_ex__": lambda self, _: (copy.copy, (_plain(self),))}
     if cls.__eq__ is not object.__eq__:  # type: ignore[comparison-overlap]
@@ -94,8 +96,6 @@ def _names_by_key(record: Any) -> dict[str, str]:
 
 
 def _as_dict(record: Any) -> dict[str, Any]:
-    if isinstance(record, RootModel) and isinstance(record.root, dict):
-        return record.root
     fields = {key: getattr(record, name) for key, name in _names_by_key(record).items()}
     return fields | (getattr(record, "model_extra", None) or {})
 
@@ -116,3 +116,10 @@ _DICT_METHODS: dict[str, Callable[..., Any]] = {
     "values": lambda self: _as_dict(self).values(),
     "items": lambda self: _as_dict(self).items(),
 }
+
+
+def _of_the_root(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(self.root, name)(*args)
+
+
+_ROOT_METHODS = {name: _of_the_root(name) for name in _DICT_METHODS}

@@ -171,3 +171,13 @@ def test_records_under_enum_keys_and_root_models_answer_to_keys(hint, given, key
 def test_a_loop_over_a_dataclass_gives_its_keys():
     point = dataclasses.make_dataclass("Point", ["x", "y"])
     assert list(for_either_style({"x": 1, "y": 2}, point(1, 2))) == ["x", "y"]
+
+
+def test_a_root_model_answers_as_its_dict_does():
+    given = [{"tea": {"count": 1}, "none": None}]
+    valid = TypeAdapter(list[RootModel[dict[str, Item | None]]]).validate_python(given)
+    [stock] = for_either_style(given, valid)
+    assert stock == valid[0]
+    assert (stock["tea"]["count"], "none" in stock, "root" in stock, stock.get("root", 7)) == (1, True, False, 7)
+    stock["ink"] = None
+    assert list(stock.keys()) == list(stock.model_dump()) == ["tea", "none", "ink"]
