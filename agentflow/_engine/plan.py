@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+from numbers import Number
 from typing import Any
 
 from .._values.errors import ConfigError
@@ -152,7 +153,7 @@ def _warn_of_unknown_exclusion(entries: list[Entry], positions: dict[ChatId, int
     known = positions if mode == "graph" else range(len(entries))
     for entry in entries:
         for name in entry.context.get(EXCLUDED) or ():
-            if not isinstance(name, int | str) or name not in known:
+            if not isinstance(name, Number | str) or name not in known:
                 hint = suggestion(name, known) if mode == "graph" else " A chain's chats go by their positions."
                 warnings.warn(f"Chat {entry.chat_id!r}: {name!r} in `{EXCLUDED}` names no chat.{hint}", stacklevel=2)
                 return

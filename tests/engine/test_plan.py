@@ -1,9 +1,11 @@
+from fractions import Fraction
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import agentflow
-from agentflow import ConfigError, initiate_chats
+from agentflow import ChatResult, ConfigError, initiate_chats
 from agentflow._engine.entry import filled
 from agentflow._engine.plan import make_plan
 from tests.support.lab import entry
@@ -136,3 +138,10 @@ def test_a_queue_warns_of_one_unknown_exclusion_however_many_it_has(lab):
     with pytest.warns(UserWarning, match="Chat 'a': 0 ") as warned:
         make_plan(queue, is_async=True)
     assert len(warned) == 1
+
+
+def test_an_exclusion_may_be_any_number_that_equals_a_position(lab):
+    user, bot = lab.plain("user"), lab.plain("bot")
+    queue = [entry(user, bot), entry(user, bot, finished_chat_indexes_to_exclude_from_carryover=[Fraction(0)])]
+    plan = make_plan(queue, is_async=False)  # warnings are errors here
+    assert plan.carryover(1, {0: ChatResult(summary="left out")}) == []
