@@ -18,11 +18,12 @@ from .summary import last_speaker, output_of, summary_of
 
 _LIMITS = ("termination_message", "max_consecutive_auto_reply", "human_exit")
 
-_on_last_speaker: ContextVar[Callable[[str | None], None] | None] = ContextVar("on_last_speaker", default=None)
+_Listener = Callable[[Entry, str | None], None]
+_on_last_speaker: ContextVar[_Listener | None] = ContextVar("on_last_speaker", default=None)
 
 
 @contextmanager
-def telling_last_speaker(listener: Callable[[str | None], None]) -> Iterator[None]:
+def telling_last_speaker(listener: _Listener) -> Iterator[None]:
     """Of each chat in this block, the outermost last. A result's history may not show a group's speakers."""
     token = _on_last_speaker.set(listener)
     try:
@@ -41,7 +42,7 @@ async def converse(entry: Entry, context: dict[str, Any]) -> ChatResult:
     stop_reason = chat.stop_reason or "no_reply"
     output, summary = await output_of(entry), await summary_of(entry)
     if (listener := _on_last_speaker.get()) is not None:
-        listener(last_speaker(sender, recipient))
+        listener(entry, last_speaker(sender, recipient))
     history = copied(transcript(sender._home, recipient))
     return ChatResult(chat_history=history, summary=summary, stop_reason=stop_reason, output=output)
 

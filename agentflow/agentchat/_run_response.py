@@ -14,8 +14,9 @@ from typing import Any
 from uuid import uuid4
 
 from .._engine.conversation import telling_last_speaker
+from .._engine.entry import Entry
 from .._engine.model_replies import lending_tools
-from .._services.bridge import StopButton, call
+from .._services.bridge import PATIENCE, StopButton, call
 from .._services.iostream import IOStream
 from .._values.errors import ConfigError, RunCancelled
 from .._values.messages import Message, copied, text_of
@@ -56,7 +57,7 @@ class _Response:
             agent.chat_messages[user] = copied(agent.chat_messages[earlier])
             user.chat_messages[agent] = copied(earlier.chat_messages[agent])
         try:
-            with lending_tools(agent, self._schemas), telling_last_speaker(self._last_speakers.append):
+            with lending_tools(agent, self._schemas), telling_last_speaker(self._note_last_speaker):
                 yield
         except BaseException as error:
             self._error = error
@@ -78,6 +79,10 @@ class _Response:
         if isinstance(self._error, Exception) and not isinstance(self._error, RunCancelled):
             raise self._error
         raise ConfigError("This chat has no result: it was stopped, or its `events` have not been read to the end.")
+
+    def _note_last_speaker(self, entry: Entry, name: str | None) -> None:
+        if entry.sender is self._sender and entry.recipient is self._recipient:  # an override may hold other chats
+            self._last_speakers.append(name)
 
     def _last_speaker(self, result: ChatResult) -> str | None:
         if self._last_speakers:
@@ -129,11 +134,20 @@ class RunResponse(_Response):
             while (handed := inbox.get()) is not None:
                 yield handed[0]
                 handed[1]()
-        finally:
-            button.press()
+        except GeneratorExit:
+            button.press(after_callback=True)
             relay.close()
             if not sys.is_finalizing():
                 thread.join()
+            raise
+        except BaseException:  # Ctrl-C waits for the chat's clean-up, but not for a callback that holds its thread
+            button.press()
+            relay.close()
+            while thread.is_alive() and not button.has_ended_the_work:
+                thread.join(PATIENCE)
+            raise
+        relay.close()
+        thread.join()
         yield from self._last_events()
 
     @property

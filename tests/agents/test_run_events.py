@@ -5,11 +5,12 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from contextlib import aclosing
 
 import pytest
 
-from agentflow import ConfigError, GroupChat, GroupChatManager, ModelError
+from agentflow import ConfigError, ConversableAgent, GroupChat, GroupChatManager, ModelError, Store
 from agentflow.io import IOStream
 from tests.support.lab import eventually, tool_calls
 
@@ -122,6 +123,76 @@ def test_leaving_the_loop_cancels_a_silent_chat_in_the_middle_of_a_call(lab, lea
     with pytest.raises(leaving):
         events.throw(leaving)
     assert endings == ["cancelled"]
+
+
+def test_leaving_the_loop_during_a_plain_tool_keeps_its_result(lab, tmp_path, monkeypatch):
+    monkeypatch.setenv("AGENTFLOW_STORE", path := str(tmp_path / "runs.db"))
+    left, paid = threading.Event(), []
+
+    def pay() -> str:
+        """Pay."""
+        IOStream.get_default().print("paying")
+        assert left.wait(60)
+        time.sleep(0.2)  # so that the reader has left by now
+        paid.append(True)
+        return "paid"
+
+    events = lab.bot("bot", tool_calls(("pay", {}))).run(message="hi", tools=pay, max_turns=3, silent=True).events
+    assert next(events).type == "print"
+    left.set()
+    events.close()
+    [stored] = asyncio.run(Store(path).runs())
+    assert (paid, stored.status, lab.calls) == ([True], "cancelled", 1)
+    assert not asyncio.run(Store(path).load(stored.run_id)).in_doubt
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_leaving_the_loop_cancels_a_tools_own_chat(lab, has_begun):
+    inner, left = lab.bot("inner", lab.hang), threading.Event()
+
+    def consult() -> str:
+        """Ask another agent."""
+        IOStream.get_default().print("asking")
+        assert has_begun or left.wait(60)
+        return lab.plain("asker").initiate_chat(inner, message="hi", max_turns=1, silent=True).summary
+
+    events = lab.bot("bot", tool_calls(("consult", {}))).run(message="hi", tools=consult, silent=True).events
+    assert next(events).type == "print"
+    if has_begun:
+        asyncio.run(eventually(lambda: lab.calls == 2))
+    left.set()
+    events.close()
+    assert len(lab.requests["bot"]) == 1
+
+
+def test_ctrl_c_does_not_wait_for_a_plain_tool(lab):
+    over, ended = threading.Event(), []
+
+    def dawdle() -> str:
+        """Take long."""
+        IOStream.get_default().print("working")
+        ended.append(over.wait(20))
+        return "done"
+
+    events = lab.bot("bot", tool_calls(("dawdle", {}))).run(message="hi", tools=dawdle, silent=True).events
+    assert next(events).type == "print"
+    with pytest.raises(KeyboardInterrupt):
+        events.throw(KeyboardInterrupt)
+    assert ended == []
+    over.set()
+    asyncio.run(eventually(lambda: "agentflow-run" not in [thread.name for thread in threading.enumerate()]))
+    assert lab.calls == 1
+
+
+def test_the_last_speaker_is_not_that_of_an_overrides_other_chat(lab):
+    class Audited(ConversableAgent):
+        def initiate_chat(self, *args, **kwargs):
+            result = super().initiate_chat(*args, **kwargs)
+            lab.plain("clerk").initiate_chat(lab.bot("auditor"), message=result.summary, max_turns=1)
+            return result
+
+    user = Audited("user", llm_config=False, human_input_mode="NEVER")
+    assert user.run(lab.bot("bot"), message="hi", max_turns=1).last_speaker == "bot"
 
 
 async def test_cancelling_the_reader_stops_the_chat(lab):
