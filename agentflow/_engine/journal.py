@@ -76,10 +76,12 @@ def _digest_of_part(part: object) -> str:
 class Lane:
     """A stretch of a chat whose effects come one after another: a nested chat, or one tool call."""
 
-    __slots__ = ("_count", "_line", "_seen", "made_at", "path")
+    __slots__ = ("_count", "_line", "_seen", "is_main", "made_at", "path")
 
-    def __init__(self, path: str = "") -> None:
+    def __init__(self, path: str = "", *, is_main: bool = False) -> None:
         self.path, self.made_at = path, next(moments)
+        self.is_main = is_main
+        """It is that of the entry's own conversation, beside which no other runs."""
         self._line = line_of_work()
         self._count = 0
         self._seen: dict[str, int] = {}
@@ -135,8 +137,7 @@ class Journal:
         }
         self._replayed: set[str] = set()
         self._has_said_more = False
-        self._may_have_passed_messages = False
-        """A recorded tool or step does not run, so the messages that it sent do not come again."""
+        self._has_opened = False
         self.failures = Failures()
         self._announced: Announced | None = None
         if recorded and recorded.messages:
@@ -158,7 +159,6 @@ class Journal:
         slot.recorded = self._unused.pop(slot.key, None) or self._after_a_change(lane, kind, slot)
         if slot.recorded is not None:
             slot.key = slot.recorded.key
-            self._may_have_passed_messages |= kind not in ("model", "human")
             if self._on_change == "rerun" and RAISED in (slot.recorded.inner or ()):
                 slot.recorded = replace(slot.recorded, state="retry")
             elif slot.recorded.state == "done":
@@ -202,9 +202,10 @@ class Journal:
 
     def is_new(self, event: MessageSent, lane: Lane) -> bool:
         if self._announced is not None:
-            is_in_turn = not (lane.path or self._may_have_passed_messages) and lane.in_order
-            must_be_next = is_in_turn and self._on_change == "rerun"
-            if self._announced.take(_message_key(event), lane.path, must_be_next=must_be_next):
+            # Later messages match in any order, since a replay passes over some, such as those that a tool sent.
+            is_opening = lane.is_main and not self._has_opened and self._on_change == "rerun"
+            self._has_opened |= not event.depth
+            if self._announced.take(_message_key(event), lane.path, only_as_opening=is_opening):
                 return False
         self._has_said_more = True
         return not self.is_final
@@ -213,7 +214,10 @@ class Journal:
         """Store these with the new message or effect. In a rerun, they say which logged messages it replaces."""
         if self._announced is None or self._on_change != "rerun" or not lane.in_order:
             return []
-        if (replaced := self._announced.change_in(lane.path)) is None:
+        if not lane.is_main:
+            self._announced.change_in(lane.path)
+            return []
+        if (replaced := self._announced.replace_the_rest()) is None:
             return []
         return [Effect(self.chat_id, self._key_of_replaced, "", None, HISTORY, "replaced", {}, "done", None, replaced)]
 

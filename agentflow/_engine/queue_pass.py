@@ -44,6 +44,9 @@ class QueuePass:
         self._run, self._plan, self._is_async, self._parent = run, plan, is_async, parent
         self._path, self._can_unwind = "", True
         self._ahead = 0
+        self._is_main = parent is None or (
+            plan.lone and parent.chat.is_wrapper and parent.lane.is_main and parent.lane.in_order
+        )
         if parent is None:
             run.cast = lambda: (agent for _, agent in plan.agents())
         else:
@@ -99,7 +102,7 @@ class QueuePass:
 
     async def _attempt(self, chat: Chat, index: int, skip: Skip, results: Mapping[int, ChatResult]) -> ChatResult:
         entry = self._plan.entries[index]
-        lane = Lane(self._path and f"{self._path}/{index}")
+        lane = Lane(self._path and f"{self._path}/{index}", is_main=self._is_main)
         try:
             with Place(chat, lane, chat.tally, self._is_async, self._can_unwind):
                 if reason := await self._reason_to_skip(index, skip, results):

@@ -145,15 +145,33 @@ async def test_an_unchanged_rerun_announces_nothing_though_a_tool_sent_messages(
     assert await announced_by_rerun(stored, queue) == []
 
 
-@pytest.mark.parametrize("seed", range(8))
-async def test_any_series_of_reruns_announces_from_each_change_on(lab, stored, seed):
+async def test_an_unchanged_rerun_announces_nothing_though_a_refused_change_is_in_the_log(lab, stored):
+    bot = lab.bot("bot", "one", 400)
+    queue = [entry(lab.plain("user", default_auto_reply="more"), bot, max_turns=2)]
+    with pytest.raises(agentflow.ModelError):
+        await stored(queue)
+    with pytest.raises(RunChanged):
+        await stored([queue[0] | {"message": "edited"}])
+    await stored(queue)
+    assert await announced_by_rerun(stored, queue) == []
+
+
+class Wrapping(agentflow.ConversableAgent):
+    async def a_initiate_chat(self, *args, **kwargs):
+        return await super().a_initiate_chat(*args, **kwargs)
+
+
+@pytest.mark.parametrize("sender", [agentflow.ConversableAgent, Wrapping])
+@pytest.mark.parametrize("seed", range(4))
+async def test_any_series_of_reruns_announces_from_each_change_on(lab, stored, seed, sender):
     chance = random.Random(seed)
     replies = [chance.choice(["yes", "no"]) for _ in range(12)]
     bot, before = lab.bot("bot", *replies), None
     for _ in range(6):
         now = opening, system, second = [chance.choice("AB") for _ in range(3)]
         bot.update_system_message(system)
-        queue = [entry(lab.plain("user", default_auto_reply=second), bot, opening, max_turns=2)]
+        user = sender("user", llm_config=False, human_input_mode="NEVER", default_auto_reply=second)
+        queue = [entry(user, bot, opening, max_turns=2)]
         told = await announced_by_rerun(stored, queue)
         kept = next((i for i in range(3) if before is None or before[i] != now[i]), 4)
         assert told == contents((await stored(queue))[0])[kept:], (before, now)
