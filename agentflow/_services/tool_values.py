@@ -123,3 +123,4 @@ def _of_the_root(name: str) -> Callable[..., Any]:
 
 
 _ROOT_METHODS = {name: _of_the_root(name) for name in _DICT_METHODS}
+_ROOT_METHODS["get"] = lambda self, key, default=None: self.root.get(key, default)

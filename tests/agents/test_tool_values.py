@@ -178,6 +178,11 @@ def test_a_root_model_answers_as_its_dict_does():
     valid = TypeAdapter(list[RootModel[dict[str, Item | None]]]).validate_python(given)
     [stock] = for_either_style(given, valid)
     assert stock == valid[0]
-    assert (stock["tea"]["count"], "none" in stock, "root" in stock, stock.get("root", 7)) == (1, True, False, 7)
+    assert (stock["tea"]["count"], "none" in stock, "root" in stock, stock.get("root", default=7)) == (
+        1,
+        True,
+        False,
+        7,
+    )
     stock["ink"] = None
     assert list(stock.keys()) == list(stock.model_dump()) == ["tea", "none", "ink"]
