@@ -13,7 +13,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -36,20 +36,20 @@ _this_thread = threading.local()
 
 def block(work: Callable[[], Awaitable[T]]) -> T:
     """Run async work to its end from plain code: on any thread, in a callback, or inside a running loop."""
+    callback: _Callback | None = getattr(_this_thread, "callback", None)
     blocked = _Blocked(work)
-    button: StopButton | None = getattr(_this_thread, "stop_button", None)
-    with nullcontext() if button is None else button.wired_to(blocked):
-        callback: _Callback | None = getattr(_this_thread, "callback", None)
-        if callback is not None and not in_event_loop():
-            callback.submit(blocked)
-            return blocked.wait()
-        thread = threading.Thread(target=blocked.run_on_new_loop, name="agentflow-loop", daemon=True)
-        thread.start()
-        try:
-            return blocked.wait()
-        finally:
-            if blocked.ended:
-                thread.join()
+    if callback is not None and not in_event_loop():
+        callback.submit(blocked)
+        return blocked.wait()
+    if (button := getattr(_this_thread, "stop_button", None)) is not None:
+        button.wire_to(blocked)
+    thread = threading.Thread(target=blocked.run_on_new_loop, name="agentflow-loop", daemon=True)
+    thread.start()
+    try:
+        return blocked.wait()
+    finally:
+        if blocked.ended:
+            thread.join()
 
 
 class StopButton:
@@ -57,31 +57,25 @@ class StopButton:
 
     def __init__(self) -> None:
         self._is_pressed = False
-        self._calls: list[_Blocked[Any]] = []
-        """Each is made by a callback of the one before, so cancelling the first cancels all."""
+        self._call: _Blocked[Any] | None = None
 
     def install(self) -> None:
         _this_thread.stop_button = self
 
-    @contextmanager
-    def wired_to(self, blocked: _Blocked[Any]) -> Iterator[None]:
-        self._calls.append(blocked)
-        try:
-            if self._is_pressed:
-                self.press()
-            yield
-        finally:
-            self._calls.pop()
+    def wire_to(self, blocked: _Blocked[Any]) -> None:
+        self._call = blocked
+        if self._is_pressed:
+            blocked._interrupt()
 
-    def press(self, *, after_callback: bool = False) -> None:
-        """A callback that holds the thread cannot be stopped, so its result may as well count. Its own chats can."""
+    def press(self) -> None:
         self._is_pressed = True
-        if calls := self._calls.copy():
-            calls[0]._interrupt(after_callback=after_callback and len(calls) == 1)
+        if self._call is not None:
+            self._call._interrupt()
 
     @property
     def has_ended_the_work(self) -> bool:
-        return any(blocked.ended for blocked in self._calls[:1])
+        """The thread itself may still be in a callback."""
+        return self._call is not None and self._call.ended
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -200,15 +194,11 @@ class _Blocked(Generic[T]):
             item.run()
         raise asyncio.CancelledError
 
-    def _interrupt(self, *, after_callback: bool = False) -> None:
+    def _interrupt(self) -> None:
         self._interrupted = True
-        if self.loop is not None:
+        if self.loop is not None and self._scope is not None:
             with suppress(RuntimeError):  # the loop has just closed
-                self.loop.call_soon_threadsafe(self._cancel, after_callback)
-
-    def _cancel(self, after_callback: bool) -> None:
-        if self._scope is not None and not (after_callback and self._thread_free.locked()):
-            self._scope.cancel()
+                self.loop.call_soon_threadsafe(self._scope.cancel)
 
     def run_on_new_loop(self) -> None:
         try:
@@ -249,8 +239,6 @@ class _Blocked(Generic[T]):
 
     def give_back(self) -> None:
         self._thread_free.release()
-        if self._interrupted:
-            self._interrupt()  # it comes after the turn in which the task takes the callback's result
 
 
 class _Callback:

@@ -130,24 +130,19 @@ class RunResponse(_Response):
 
         thread = threading.Thread(target=copy_context().run, args=(chat,), name="agentflow-run", daemon=True)
         thread.start()
+        is_in_a_hurry = False
         try:
             while (handed := inbox.get()) is not None:
                 yield handed[0]
                 handed[1]()
-        except GeneratorExit:
-            button.press(after_callback=True)
-            relay.close()
-            if not sys.is_finalizing():
-                thread.join()
+        except KeyboardInterrupt:
+            is_in_a_hurry = True
             raise
-        except BaseException:  # Ctrl-C waits for the chat's clean-up, but not for a callback that holds its thread
+        finally:
             button.press()
             relay.close()
-            while thread.is_alive() and not button.has_ended_the_work:
+            while thread.is_alive() and not sys.is_finalizing() and not (is_in_a_hurry and button.has_ended_the_work):
                 thread.join(PATIENCE)
-            raise
-        relay.close()
-        thread.join()
         yield from self._last_events()
 
     @property

@@ -10,7 +10,7 @@ from contextlib import aclosing
 
 import pytest
 
-from agentflow import ConfigError, ConversableAgent, GroupChat, GroupChatManager, ModelError, Store
+from agentflow import ConfigError, ConversableAgent, GroupChat, GroupChatManager, ModelError
 from agentflow.io import IOStream
 from tests.support.lab import eventually, tool_calls
 
@@ -125,25 +125,23 @@ def test_leaving_the_loop_cancels_a_silent_chat_in_the_middle_of_a_call(lab, lea
     assert endings == ["cancelled"]
 
 
-def test_leaving_the_loop_during_a_plain_tool_keeps_its_result(lab, tmp_path, monkeypatch):
-    monkeypatch.setenv("AGENTFLOW_STORE", path := str(tmp_path / "runs.db"))
-    left, paid = threading.Event(), []
+def test_leaving_the_loop_waits_for_a_plain_callback_and_makes_no_further_call(lab):
+    bot, left, ended = lab.bot("bot"), threading.Event(), []
 
-    def pay() -> str:
-        """Pay."""
-        IOStream.get_default().print("paying")
-        assert left.wait(60)
-        time.sleep(0.2)  # so that the reader has left by now
-        paid.append(True)
-        return "paid"
+    def hook(messages):
+        if len(messages) > 1:  # by now there is an open connection, on which a request would go at once
+            IOStream.get_default().print("checking")
+            assert left.wait(60)
+            time.sleep(0.5)  # so that the reader has left by now
+            ended.append(True)
+        return messages
 
-    events = lab.bot("bot", tool_calls(("pay", {}))).run(message="hi", tools=pay, max_turns=3, silent=True).events
+    bot.register_hook("process_all_messages_before_reply", hook)
+    events = lab.plain("user", default_auto_reply="more").run(bot, message="hi", max_turns=3, silent=True).events
     assert next(events).type == "print"
     left.set()
     events.close()
-    [stored] = asyncio.run(Store(path).runs())
-    assert (paid, stored.status, lab.calls) == ([True], "cancelled", 1)
-    assert not asyncio.run(Store(path).load(stored.run_id)).in_doubt
+    assert (ended, lab.calls) == ([True], 1)
 
 
 @pytest.mark.parametrize("has_begun", [False, True])
