@@ -146,13 +146,17 @@ def test_leaving_the_loop_waits_for_a_plain_callback_and_makes_no_further_call(l
 
 @pytest.mark.parametrize("has_begun", [False, True])
 def test_leaving_the_loop_cancels_a_tools_own_chat(lab, has_begun):
-    inner, left = lab.bot("inner", lab.hang), threading.Event()
+    inner, left, endings = lab.bot("inner", lab.hang), threading.Event(), []
 
     def consult() -> str:
         """Ask another agent."""
         IOStream.get_default().print("asking")
         assert has_begun or left.wait(60)
-        return lab.plain("asker").initiate_chat(inner, message="hi", max_turns=1, silent=True).summary
+        try:
+            return lab.plain("asker").initiate_chat(inner, message="hi", max_turns=1, silent=True).summary
+        except asyncio.CancelledError:
+            endings.append("cancelled")
+            raise
 
     events = lab.bot("bot", tool_calls(("consult", {}))).run(message="hi", tools=consult, silent=True).events
     assert next(events).type == "print"
@@ -161,6 +165,7 @@ def test_leaving_the_loop_cancels_a_tools_own_chat(lab, has_begun):
     left.set()
     events.close()
     assert len(lab.requests["bot"]) == 1
+    assert endings == ["cancelled"]
 
 
 def test_ctrl_c_does_not_wait_for_a_plain_tool(lab):
