@@ -79,14 +79,18 @@ async def test_a_change_is_named_or_kept_or_run_again(lab, stored, where, change
     assert await stored(changeable(lab, **change)) == rerun
 
 
+async def announced_by_rerun(stored, queue, **options):
+    events = []
+    await stored(queue, on_change="rerun", on_event=events.append, **options)
+    return [event.message["content"] for event in events if event.type == "message"]
+
+
 async def test_a_rerun_announces_every_message_from_the_change_on(lab, stored, where):
     bot = lab.bot("bot", "one", "same", "same")
 
     async def announced(second):
-        events = []
         queue = [entry(lab.plain("user", default_auto_reply=second), bot, max_turns=2)]
-        await stored(queue, on_change="rerun", on_event=events.append)
-        return [event.message["content"] for event in events if event.type == "message"]
+        return await announced_by_rerun(stored, queue)
 
     assert await announced("more") == ["hi", "one", "more", "same"]
     assert await announced("again") == ["again", "same"]
@@ -94,12 +98,6 @@ async def test_a_rerun_announces_every_message_from_the_change_on(lab, stored, w
     run = await Store(where).load("r")
     assert [event.message["content"] for event in run.chats[0].messages][-2:] == ["again", "same"]
     assert contents(run.results[0]) == ["hi", "one", "again", "same"]
-
-
-async def announced_by_rerun(stored, queue, **options):
-    events = []
-    await stored(queue, on_change="rerun", on_event=events.append, **options)
-    return [event.message["content"] for event in events if event.type == "message"]
 
 
 async def test_a_rerun_that_was_stopped_announces_the_rest(lab, stored):
