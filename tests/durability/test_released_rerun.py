@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 import agentflow
-from tests.support.lab import Lab
+from tests.support.lab import Lab, entry
 
 
 def attempt(lab, store, bot, plan, **options):
-    queue = [{"sender": lab.plain("user"), "recipient": bot, "message": plan, "max_turns": 1, "silent": True}]
+    queue = [entry(lab.plain("user"), bot, plan)]
     return agentflow.initiate_chats(queue, store=store, run_id="r", on_change="rerun", **options)
 
 
