@@ -48,6 +48,16 @@ class LLMConfig(MutableMapping[str, Any]):
 
     `LLMConfig({"model": "a"}, {"model": "b"}, temperature=0)`, `LLMConfig(config_list=[...])` and
     `LLMConfig(model="a", api_key=...)` all work. `dict(config)` is the same as an `llm_config` dict.
+
+    Beside the keys that the manual's page on models lists, a config may have these:
+
+    - `max_response_bytes` (64 MiB): a longer response is an error.
+    - `default_headers`, `default_query`: the same as `extra_headers` and `extra_query`.
+    - `filter_func(context, response)`: a reply that it rejects moves on to the next entry.
+    - `routing_method`: `"round_robin"` starts each call at the next entry.
+    - `context`, `allow_format_str_template`: AutoGen's templates for a message's content.
+    - `hide_tools`: `"if_any_run"` or `"if_all_run"` stops offering tools to a model that would call them for ever.
+    - `organization`, `project`: OpenAI's, by default from `OPENAI_ORG_ID` and `OPENAI_PROJECT_ID`.
     """
 
     _values: dict[str, Any]

@@ -1,4 +1,12 @@
-"""OpenTelemetry spans for runs, chats, model calls and tools, by the GenAI conventions. Needs the `otel` extra."""
+"""OpenTelemetry spans for runs, chats, model calls and tools, by the GenAI conventions. Needs the `otel` extra.
+
+The spans are `invoke_workflow` for each attempt at a run, `invoke_agent` for each chat, `chat` (for Gemini,
+`generate_content`) for each model call with its retries, and `execute_tool`. A run is a child of the span that was
+current where it started. On Temporal there is no span for the run, and each attempt at a chat is its own trace.
+
+`gen_ai.conversation.id` is `scope/run/chat`. A model call's span has the usage of its last reply, so attempts that were
+billed and discarded are only in the ledger. A run that waits for a person ends its spans.
+"""
 
 from __future__ import annotations
 

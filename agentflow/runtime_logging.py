@@ -1,4 +1,8 @@
-"""AutoGen's log of agents, messages, model calls and tools, for the whole process. It never holds a key."""
+"""AutoGen's log of agents, messages, model calls and tools, for the whole process. It never holds a key.
+
+Model calls go to the table `chat_completions`, messages to `events`, and tool calls to `function_calls`. A replayed
+call is not logged again. `logger_type="file"` writes lines of JSON under `autogen_logs/` instead.
+"""
 
 from __future__ import annotations
 

@@ -258,6 +258,9 @@ def step(name: str, fn: Callable[[], Any], *, idempotent: bool = False) -> Any:
     """Run `fn` once in a stored run, however often the run resumes, and return its value as JSON data.
 
     In async code, await the result. If a crash cuts `fn` off, resuming raises `ToolInDoubt`, unless it is `idempotent`.
+
+    A value that is not JSON data is a `ConfigError`, and leaves the step in doubt. Outside a stored run, `fn` is just
+    called. A trigger or a plain `is_termination_msg` may not call this, because it cannot wait.
     """
     if not isinstance(name, str) or not callable(fn):
         raise ConfigError("agentflow.step takes a name and a function with no arguments.")

@@ -93,7 +93,10 @@ def _stop_container(name: str) -> None:
 
 
 class DockerCommandLineCodeExecutor(CommandLineExecutor):
-    """Runs blocks, one at a time, in a container for each scope that starts with the first and lasts until `stop`."""
+    """Runs blocks, one at a time, in a container for each scope that starts with the first and lasts until `stop`.
+
+    A timeout or a cancellation restarts the container, which keeps its files.
+    """
 
     LANGUAGE_ALIASES: ClassVar[dict[str, str]] = {"py": "python", "js": "javascript"}
 

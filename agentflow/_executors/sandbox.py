@@ -160,7 +160,12 @@ def _links_to(program: Path) -> Iterator[Path]:
 
 
 class SandboxCommandLineCodeExecutor(CommandLineExecutor):
-    """Runs blocks under bubblewrap. Without `work_dir`, each run or session has a folder of its own."""
+    """Runs blocks under bubblewrap. Without `work_dir`, each run or session has a folder of its own.
+
+    The work folder is `/workspace`. Each process may have half of the machine's memory, or 4 GiB if that is more. A
+    block may have 1,024 processes and threads, files of 4 GiB, and up to 1 GiB each in `/tmp` and `/dev/shm`. `network`
+    shares the host's network, its loopback included.
+    """
 
     def __init__(
         self,

@@ -45,6 +45,9 @@ class Runtime:
     Past `max_active_runs` in this process, runs wait in the store, and past `max_queued_runs` there, `start` raises
     `RunBusy`, and sooner for a scope with many of them. A question expires after `question_timeout` seconds. Leaving
     gives runs `drain_timeout` seconds, and the rest stay resumable.
+
+    A run fails, and can be resumed, if its process dies five times with nothing recorded in between, or if the store's
+    failure cuts it off three times.
     """
 
     def __init__(

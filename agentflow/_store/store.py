@@ -37,6 +37,10 @@ class Store:
 
     `async with` keeps it open, and creates it unless `create` is False. Without that, each call opens it for
     itself, and only a run creates it. It can be shared between tasks, threads and event loops.
+
+    Values are stored as JSON, and nothing is pickled. A pydantic model or a dataclass reads back as a dict, a tuple or
+    a set as a list, a date as a str, and an object with no JSON form as its type's name. A read-only file can be
+    listed, shown, exported and copied. A writer waits 10 seconds for SQLite's lock, and then raises `StoreError`.
     """
 
     def __init__(self, path_or_url: str | os.PathLike[str], /, *, create: bool = True) -> None:
@@ -76,13 +80,23 @@ class Store:
         return await self._read(lambda tx: reports.summaries(tx, where, status, limit))
 
     async def load(self, run_id: str, *, scope: str | None = None) -> StoredRun:
-        """The run as it stands. Raises `RunNotFound`."""
+        """The run as it stands. Raises `RunNotFound`.
+
+        It has the `results` of the chats that have ended, and every planned chat in `chats`, with its `status`,
+        `messages`, `cost` and `error`. Messages that a rerun took back are in a chat's `replaced`. `in_doubt` lists the
+        tool calls that were cut off, `possibly_billed` the model calls, and `spec` what the run was started with.
+        """
         return await self._read(lambda tx: reports.load(tx, runs.get(tx, run_id, scope)))
 
     async def requests(
         self, run_id: str, *, chat_id: ChatId | None = None, scope: str | None = None
     ) -> list[StoredRequest]:
-        """Each request that the run, or one chat of it, sent to a model, in order. Raises `RunNotFound`."""
+        """Each request that the run, or one chat of it, sent to a model, in order. Raises `RunNotFound`.
+
+        A request has its `body`, `reply`, `status`, `chat_id`, `agent`, `model`, tokens, `usd` and `seconds`. The
+        attempts of one call share a `call_id`. A cached or replayed reply has no request, nor has a call that a crash
+        cut off.
+        """
         return await self._read(lambda tx: requests.read(tx, runs.get(tx, run_id, scope), chat_id))
 
     async def rows(self, run_id: str, *, scope: str | None = None) -> list[StoredRow]:
@@ -151,6 +165,9 @@ class Store:
 
         Returns how many runs it had. Raises `RunBusy`, and deletes nothing, while one of them is at work. If anything
         is left afterwards, a `StoreError` says what, and calling this again goes on with it.
+
+        The store holds no password, so a Redis cache that has one must exist in this process, as must a cache in
+        memory. Folders and disk caches are removed where this machine sees them.
         """
         _check_name("scope", scope)
         async with using(self._location) as database:

@@ -23,7 +23,16 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    """Caps on one run, over all its attempts, and on its scope's runs in one UTC day."""
+    """Caps on one run, over all its attempts, and on its scope's runs in one UTC day.
+
+    A call reserves about one token for each byte of its request, plus its output limit, and waits for the calls in
+    flight if that does not fit. A config with no output limit is given one that leaves most of the budget to other
+    calls. An image reserves what its model charges for its size, a PDF 5,000 tokens and an image for each page, WAV
+    sound 1,000 tokens a second, and any other file by URL the model's context window.
+
+    The caps hold as long as the price is right and the provider obeys the output limit. A stored run keeps them, and a
+    budget that is given on resume changes only those that it names.
+    """
 
     usd: float | None = None
     tokens: int | None = None

@@ -74,7 +74,11 @@ class Model(Protocol):
 
 @dataclass(slots=True)
 class ModelCall:
-    """A model call, as middleware sees it. `proceed` gives a `ModelReply`."""
+    """A model call, as middleware sees it. `proceed` gives a `ModelReply`.
+
+    Middleware runs once for each call, however many retries that takes, and before the cache is read. It may return a
+    str. If it raises an exception, the chat fails.
+    """
 
     agent: str
     chat_id: Any
@@ -87,7 +91,11 @@ class ModelCall:
 
 @dataclass(slots=True)
 class FunctionCall:
-    """A tool call, as middleware sees it. `proceed` gives the text that the model will read."""
+    """A tool call, as middleware sees it. `proceed` gives the text that the model will read.
+
+    Middleware runs after the tool's approval, and changed arguments are validated and approved again. If it raises an
+    exception, the model gets the error.
+    """
 
     agent: str
     chat_id: Any

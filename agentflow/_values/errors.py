@@ -88,7 +88,10 @@ class UndefinedNextAgent(AgentflowError):
 
 
 class ModelError(AgentflowError):
-    """A model call failed, after any retries and failover."""
+    """A model call failed, after any retries and failover.
+
+    When every entry of a `config_list` fails, this is the last error, with the others in its notes.
+    """
 
     def __init__(
         self,
@@ -107,7 +110,12 @@ class ModelError(AgentflowError):
 
 
 class ModelUnavailable(ModelError):
-    """The provider is unreachable, overloaded or limiting the rate."""
+    """The provider is unreachable, overloaded or limiting the rate.
+
+    That covers the statuses 408, 409, 429, 498 and 5xx, and a reply that is cut off or unreadable. A retry waits as
+    long as the server asks, or else 0.5 s, which doubles up to 8 s. If the server asks for more than 120 s, its entry
+    is given up. A 429 pauses all calls to that model, and uses up no retry while other calls get through.
+    """
 
 
 class ModelTimeout(ModelUnavailable, TimeoutError):
@@ -143,7 +151,12 @@ class BudgetExceeded(AgentflowError):
 
 
 class RunChanged(AgentflowError):
-    """The run's requests differ from those recorded under its id."""
+    """The run's requests differ from those recorded under its id.
+
+    Adding entries to a queue is no change, but dropping one or giving it another agent is. A step or a question has
+    changed if its chat's latest message has. A step, or a tool that takes a `ToolContext`, has changed if the run's
+    inputs have. So has a done flow that now gives another value. A run can never move to another session.
+    """
 
     def __init__(self, message: str, *, chat_id: ChatId | None = None, field: str | None = None) -> None:
         super().__init__(message)
@@ -160,7 +173,12 @@ class RunCancelled(AgentflowError):
 
 
 class ToolInDoubt(AgentflowError):
-    """A tool was cut off, so nobody knows whether its work was done."""
+    """A tool was cut off, so nobody knows whether its work was done.
+
+    Besides a crash or a cancellation, the cause may be that the tool was still at work 2 s after another chat had
+    failed the run, or that its own model calls ran out of budget. A retry runs the tool from its start and replays its
+    recorded calls and steps, so a tool that keeps its side effects in steps can be idempotent.
+    """
 
     def __init__(self, message: str, *, call_id: str = "", tool: str = "", arguments: str = "") -> None:
         super().__init__(message)

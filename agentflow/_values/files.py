@@ -43,6 +43,9 @@ class File(dict[str, Any]):
 
     `source` is a path, bytes, a data URL or a web URL. A path is read at once. A web URL is never fetched: the provider
     is given it. `media_type` is needed only where neither the data nor the URL's ending shows it.
+
+    The types are PNG, JPEG, GIF, WebP, PDF, WAV, MP3, Ogg and FLAC. In a tool's result, a Pillow image, a file's bytes,
+    a data URL and 2,000 characters or more of a file's base64 count as files too, up to 20 of them.
     """
 
     def __init__(

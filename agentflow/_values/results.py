@@ -20,7 +20,12 @@ RunStatus = Literal["running", "waiting", "crashed", "over_budget", "cancelled",
 
 @dataclass
 class ChatResult(Generic[Output]):
-    """One chat's outcome. It shares nothing with the agents, so it never changes."""
+    """One chat's outcome. It shares nothing with the agents, so it never changes.
+
+    A done chat's `stop_reason` is `termination_message`, `max_turns`, `max_consecutive_auto_reply`, `max_round`,
+    `no_eligible_speaker`, `terminate_target`, `human_exit`, `output`, `no_reply`, `answer` or `items`. A failed one's
+    is `error`. A skipped one's is `when`, `prerequisite_failed` or `prerequisites_skipped`.
+    """
 
     chat_id: ChatId | None = None
     chat_history: list[Message] = field(default_factory=list)

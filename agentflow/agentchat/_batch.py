@@ -33,6 +33,9 @@ async def a_run_batch(
     The results are in the rows' order, by the column `key` or else by position. A failed row stops no other. With a
     `store` and a `run_id`, the same call again does only what is left or failed. `sample=N` runs only N rows, and
     always the same ones.
+
+    An error that stops the run, such as `BudgetExceeded`, has the results so far as its `results`. Rows share no
+    history and no `state`. In the store, a row's chats have ids such as `007/reply`.
     """
     return await _run(Batch(work_of(flow_or_queue), rows, key, sample), options, is_async=True)
 

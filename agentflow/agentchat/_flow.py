@@ -53,5 +53,14 @@ def flow(function: Callable[..., Any]) -> Flow[..., Any, Any]:
     """Make a plain or async function a flow.
 
     Every chat, queue, `step` and model call inside shares the run's journal, budget, `max_concurrency` and events.
+
+    A call inside that has options of its own, such as a `budget`, is a run of its own, and in a stored flow needs its
+    own `store` and `run_id`. A run has at most 1,000,000 chats. On Temporal, all the chats of one flow run on one
+    worker.
+
+    A chat's id is its `chat_id`, or else its recipient's name and a hash of the request. Tasks that ask the very same
+    question are told apart by where they were started. In a thread pool, or under a task factory of your own, give each
+    such chat a `chat_id`. Steps of one name are told apart by the data that their functions captured, and then by their
+    tasks.
     """
     return Flow(function)

@@ -45,7 +45,16 @@ def _run_id() -> str:
 @stock_methods
 @dataclass
 class GroupChat(_GroupState):
-    """Any number of chats may share a group. `messages` are those of the chat that asks, or else of the latest."""
+    """Any number of chats may share a group. `messages` are those of the chat that asks, or else of the latest.
+
+    - `allow_repeat_speaker` is a bool, or the members who may speak twice in a row.
+    - `allowed_or_disallowed_speaker_transitions` maps a member to a list of members, and `speaker_transitions_type`
+        is `"allowed"` or `"disallowed"`. A member that is missing from an allowed graph ends the chat.
+    - `func_call_filter` sends a tool call to a member who can run it.
+    - `send_introductions` first gives the members each other's descriptions.
+    - `enable_clear_history` lets a person type `clear history`, then a member's name and how many messages to keep.
+    - An unclear pick is asked for again `max_retries_for_selecting_speaker` times, and then the next in turn speaks.
+    """
 
     agents: list[Any]
     messages: list[Message] = field(default_factory=list)

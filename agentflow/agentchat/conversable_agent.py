@@ -418,7 +418,12 @@ def register_function(
     parallel: bool | None = None,
     timeout: float | None = None,
 ) -> None:
-    """Offer `f` to the caller's model, and let the executor run it. The options are `register_for_execution`'s."""
+    """Offer `f` to the caller's model, and let the executor run it. The options are `register_for_execution`'s.
+
+    A tool never gets a value that the model did not send. So NaN, infinity, `true` for a number, a fraction for a
+    `str`, a number for a date, a key with two values and a number that a `float` would change all go back to the model
+    as errors.
+    """
     caller.register_for_llm(name=name, description=description)(f)
     executor.register_for_execution(
         name=name, idempotent=idempotent, needs_approval=needs_approval, parallel=parallel, timeout=timeout

@@ -19,6 +19,9 @@ class Cache(AbstractCache):
     """Keeps model replies, so that a request which comes again is not paid for again.
 
     Parallel chats and threads may share one. Caches with different seeds share nothing.
+
+    A reply is reused only for the same model, messages, tools, parameters and scope. Errors are never cached. A cache
+    that cannot be read or written gives a `RuntimeWarning`, and the chat goes on.
     """
 
     ALLOWED_CONFIG_KEYS: ClassVar[list[str]] = ["cache_seed", "redis_url", "cache_path_root", "cosmos_db_config"]

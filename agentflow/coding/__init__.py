@@ -1,4 +1,12 @@
-"""Executors for the code that models write."""
+"""Executors for the code that models write.
+
+Python, shell and PowerShell blocks run in order until one fails. JavaScript, HTML and CSS are only saved, unless
+`execution_policies` says otherwise. Blocks that are never closed, that stand in `<think>` text, or that hold data are
+not run. A timeout or a cancellation ends a block's whole process tree.
+
+An executor of your own has `code_extractor`, `restart`, and a plain or async `execute_code_blocks`. It has to bound its
+own time and output, and to keep tenants apart.
+"""
 
 from .._executors.base import CodeBlock, CodeExecutor, CodeExtractor, CodeResult, MarkdownCodeExtractor
 from .._executors.docker import DockerCommandLineCodeExecutor

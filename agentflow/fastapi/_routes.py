@@ -53,6 +53,10 @@ def router(
 
     The router brings the runtime's lifespan with it. Routes that you add to it get its limit on bodies, and its
     statuses for agentflow's errors.
+
+    An unknown flow, run or question is a 404, and so is another tenant's run. An id that has other inputs, a second
+    answer and resuming a running run are a 409. A body above `max_body_bytes` is a 413, a full queue a 429, and a store
+    that is down a 503. A function that makes a queue can refuse its inputs with a `ValueError`, which is a 422.
     """
     check_router_options(approver, on_disconnect, keep_alive, max_body_bytes)
     tenant_of = tenant_dependency(scope)

@@ -74,7 +74,11 @@ def _line() -> object:
 
 
 class RunResponse(_Background):
-    """`work` starts at once on a thread of its own. Each part of the result waits for its end."""
+    """`work` starts at once on a thread of its own. Each part of the result waits for its end.
+
+    `events` gives each event once, and leaving the loop does not stop the chat. `cancel()`, Ctrl-C and an error in
+    `process()` do. Plain callbacks run on the chat's thread.
+    """
 
     def __init__(self, work: Callable[[], Ending], agents: Iterable[Any] = ()) -> None:
         self._chat = ThreadChat(work, Relay(steps=None, responds_async=False))

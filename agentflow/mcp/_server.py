@@ -99,6 +99,9 @@ class Server:
 
         `prefix` goes before each name, to keep two servers' tools apart. With `resources`, the model also gets the
         tools `list_resources` and `read_resource`. The agents' tools follow the changes that the server announces.
+
+        The server's own hints are not trusted for `idempotent` or `needs_approval`. A name that an agent already has is
+        an error.
         """
         connection = self._connected()
         self._note_changes()

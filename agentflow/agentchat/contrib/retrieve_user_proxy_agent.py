@@ -51,7 +51,32 @@ class _InSearch:
 
 
 class RetrieveUserProxyAgent(UserProxyAgent):
-    """Start a chat with `message=agent.message_generator, problem=...`. docs/contrib.md lists `retrieve_config`."""
+    """Start a chat with `message=agent.message_generator, problem=...`, and perhaps `n_results` and `search_string`.
+
+    If the model answers `UPDATE CONTEXT`, it gets the next chunks. These are the keys of `retrieve_config`:
+
+    - `docs_path`: folders, files and URLs, of which a download may have 50 MB. Without it, the collection must
+        exist.
+    - `custom_text_types`, `recursive`: which files of a folder are read. Hidden files and links out of it never are.
+    - `task`, `customized_prompt`: `"qa"`, `"code"`, or your text with `{input_question}` and `{input_context}`.
+    - `collection_name`: if it holds documents from elsewhere, `get_or_create` adds to them and `overwrite` replaces
+        them.
+    - `new_docs`: False embeds every chunk again.
+    - `chunk_token_size` (400), `chunk_mode`, `must_break_at_empty_line`, `custom_text_split_function`: how text is
+        split.
+    - `context_max_tokens`, `custom_token_count_function`: the most that one prompt's chunks add up to.
+    - `distance_threshold`: leaves out chunks at this distance or more, where 0 is the same meaning and 2 is
+        unrelated.
+    - `update_context`, `customized_answer_prefix`: whether the model can ask for more, and how an answer must begin.
+    - `embedding_model`, `embedding_function`: an ONNX model's repository or folder, or your function from texts to
+        vectors. A budget does not see what that function spends.
+    - `vector_db`, `db_config`: any `VectorDB`, or the arguments of `SQLiteVectorDB`, which `"chroma"` also means.
+        For Chroma itself, install the `chroma` extra and give a `ChromaVectorDB` or a `client`. There, every scope
+        reads the collection that you name, unless there is a `docs_path`.
+
+    The default model turns off the telemetry of ONNX Runtime and Hugging Face. If you import either first, set
+    `ORT_DISABLE_TELEMETRY=1` and `HF_HUB_DISABLE_TELEMETRY=1` yourself.
+    """
 
     problem = _InSearch("")
     n_results = _InSearch(20)

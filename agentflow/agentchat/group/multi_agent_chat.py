@@ -49,6 +49,13 @@ def initiate_group_chat(
     """Run a swarm to its end, and return its result, its variables and its last speaker.
 
     `max_rounds` counts every message, also the opening and tools' results.
+
+    In each turn, an agent's input guardrails run, then its `update_agent_state_before_reply` hooks, its context
+    conditions, its model, its output guardrails and its tool calls. The last target that a tool returns wins. After a
+    reply with no calls, its first after-work that holds is taken, or else the pattern's.
+
+    The variables and the active agent are in the chat's state, as `context_variables` and `active_agent`. In a session,
+    a value from an earlier turn wins over the pattern's.
     """
     keys = _entry(pattern, messages, max_rounds, safeguard_policy)
     return block(lambda: run_swarm(pattern, keys, options, is_async=False))

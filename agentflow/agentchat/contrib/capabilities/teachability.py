@@ -99,6 +99,9 @@ class Teachability(AgentCapability):
     """Notes what an agent is told, and adds the notes that bear on a later message to that message.
 
     Each message costs one short model call, and a second one if there is something to note.
+
+    Each scope has its own memories, which `MemoStore` lists. `reset_db` clears those of runs with no scope. The output
+    of tools and code is never noted, and AutoGen's pickled memos are not read.
     """
 
     def __init__(

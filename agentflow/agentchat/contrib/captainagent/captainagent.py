@@ -22,6 +22,9 @@ class CaptainAgent(ConversableAgent):
     """For each message, it builds a team, lets that team meet once, and replies with what the team found.
 
     The members come from the profiles in `agent_lib`, if that is given. `system_message` says how to write the reply.
+
+    The team runs code only if the captain has a `code_execution_config`. Unlike AG2's, it never answers without a team
+    or calls a second one, and it refuses a `tool_lib`.
     """
 
     def __init__(
