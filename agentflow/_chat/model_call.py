@@ -15,7 +15,7 @@ from .._state.context import Tally, current
 from .._state.event_bus import CallEnded, observers
 from .._values.calls import Attempt, Billing, Caller, ModelCall, ModelReply, ModelRequest, Send, wrapped
 from .._values.errors import ModelError
-from .._values.events import CallCost, Retry, Token, Trimmed
+from .._values.events import CallCost, Retry, Trimmed, joined_token
 from .._values.messages import Message, copied
 from .._values.records import Charge, Sent
 from .._values.secrets import without_credentials
@@ -142,16 +142,17 @@ class Call(Caller):
             self._step.records.append(self._cost_event(reply))
         return charge
 
-    async def token(self, text: str) -> None:
+    async def token(self, *pieces: str) -> None:
         run, chat = self._run, self._chat
         if PROSE in self._request.options:
             return  # A reader would take a summary for the agent's reply.
         if self.wants_tokens:
-            key, is_inner = self._step.key, self._is_inner
-            run.announce(Token(chat_id=chat.id, call_id=key, agent=self._agent, text=text, is_inner=is_inner))
+            about = {"chat_id": chat.id, "call_id": self._step.key, "agent": self._agent, "is_inner": self._is_inner}
+            run.announce(joined_token(pieces, about))
             await run.make_room()
         elif not chat.silent:
-            await run.console.token(chat.id, text)
+            for text in pieces:
+                await run.console.token(chat.id, text)
 
     @cached_property
     def _is_inner(self) -> bool:

@@ -226,7 +226,7 @@ def _with_searches(price: Price, searches: int) -> Callable[[int, int], float]:
     return lambda input_tokens, output_tokens: price.ceiling(input_tokens, output_tokens) + fee
 
 
-async def _ignore(text: str) -> None:
+async def _ignore(*texts: str) -> None:
     pass
 
 

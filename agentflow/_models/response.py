@@ -203,7 +203,7 @@ LINGER_SECONDS = 1.0
 STALE_SECONDS = 1.0
 """A connection that drops sooner than this was closed before the request reached it."""
 
-OnToken = Callable[[str], Awaitable[None]]
+OnToken = Callable[..., Awaitable[None]]
 _Headers = tuple[tuple[str, str], ...]
 
 _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "mistral-correlation-id", "x-amzn-requestid", "cf-ray")
@@ -305,8 +305,8 @@ class Exchange:
                 if renews and reader.events > events:
                     self._deadline = self._now() + self._target.timeout
                 self._allow_silence()
-                for text in texts:
-                    await on_token(text)
+                if texts:
+                    await on_token(*texts)
                 if reader.ended:
                     self._scope.deadline = self._now() + LINGER_SECONDS
         except httpx.RequestError:

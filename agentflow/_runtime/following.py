@@ -12,7 +12,7 @@ from anyio.lowlevel import checkpoint
 
 from .._store import control
 from .._values.errors import RunBusy, StoreError
-from .._values.events import Event, own_copy
+from .._values.events import Event, own_copy, taken_apart
 from .engine import Setup
 from .live import Listener
 
@@ -51,7 +51,8 @@ class Follower:
         async with aclosing(self.batches(after)) as batches:
             async for batch in batches:
                 for event in batch:
-                    yield own_copy(event)
+                    for part in taken_apart(event):
+                        yield own_copy(part)
 
     async def batches(self, after: int) -> AsyncGenerator[list[Event], None]:
         """It never yields inside a cancel scope, so it can be dropped at any point."""

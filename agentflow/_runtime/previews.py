@@ -13,7 +13,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,38 +40,49 @@ def _name_of(key: Key) -> str:
     return hashlib.blake2b(ascii(key).encode(), digest_size=16).hexdigest()
 
 
-class Previews:
-    """Sends one attempt's replies. With no viewer, it only looks for the folder now and then while tokens come."""
+class Viewers:
+    """Who watches the runs of a store. It looks for the folder now and then while tokens come, once for all runs."""
 
-    def __init__(self, store: Store, key: Key) -> None:
-        self._store, self._key = store, key
-        self._ends: dict[tuple[Any, str], str] = {}
-        self._viewers: list[tuple[int, str]] = []
+    def __init__(self, store: Store) -> None:
+        self._folder = _folder_of(store)
+        self._by_name: dict[str, list[tuple[int, str]]] = {}
         self._look_at = 0.0
+
+    def of(self, name: str) -> Sequence[tuple[int, str]]:
+        """The port and the secret of each."""
+        if time.monotonic() >= self._look_at:
+            self._look_at, self._by_name = time.monotonic() + LOOK_SECONDS, self._find()
+        return self._by_name.get(name, ())
+
+    def _find(self) -> dict[str, list[tuple[int, str]]]:
+        found: dict[str, list[tuple[int, str]]] = {}
+        with suppress(OSError):
+            for file in self._folder.glob("*-*-*"):
+                name, port, secret = file.name.split("-", 2)
+                if port.isdecimal() and file.stat().st_mtime > time.time() - WANTED_SECONDS:
+                    found.setdefault(name, []).append((int(port), secret))
+        return found
+
+
+class Previews:
+    """Sends one attempt's replies."""
+
+    def __init__(self, viewers: Viewers, key: Key) -> None:
+        self._viewers, self._name = viewers, _name_of(key)
+        self._ends: dict[tuple[Any, str], str] = {}
 
     def put(self, event: BaseEvent) -> None:
         if type(event) is Token:
             call = (event.chat_id, event.call_id)
             text = self._ends[call] = (self._ends.get(call, "") + event.text)[-SHOWN_CHARACTERS:]
-            if time.monotonic() >= self._look_at:
-                self._look_at, self._viewers = time.monotonic() + LOOK_SECONDS, self._find_viewers()
             self._send(*call, event.agent, text)
         elif event.type in ("cost", "retry"):
             call = (event.chat_id, event.call_id)  # type: ignore[attr-defined]
             if self._ends.pop(call, None):
                 self._send(*call, "", "")
 
-    def _find_viewers(self) -> list[tuple[int, str]]:
-        found = []
-        with suppress(OSError):
-            for file in _folder_of(self._store).glob(f"{_name_of(self._key)}-*-*"):
-                _, port, secret = file.name.split("-", 2)
-                if port.isdecimal() and file.stat().st_mtime > time.time() - WANTED_SECONDS:
-                    found.append((int(port), secret))
-        return found
-
     def _send(self, *reply: Any) -> None:
-        for port, secret in self._viewers:
+        for port, secret in self._viewers.of(self._name):
             data = secret + json.dumps(reply, ensure_ascii=False)
             with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
                 sender.setblocking(False)

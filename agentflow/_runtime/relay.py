@@ -23,7 +23,7 @@ from .._store import Store, control
 from .._store.notices import Notice, Notices
 from .._values.events import BaseEvent, Event, Token
 from .live import MOST_UNREAD, Channel, Key, Listener
-from .previews import Previews
+from .previews import Previews, Viewers
 
 RENEW_SECONDS = 1.0
 WANTED_SECONDS = 5.0
@@ -62,7 +62,7 @@ class Relay:
     def __init__(self) -> None:
         self.address = os.urandom(8).hex()
         self.notices: Notices | None = None
-        self._file_store: Store | None = None
+        self._viewers: Viewers | None = None
         self.lock = threading.Lock()
         self.wanted: dict[str, dict[str, float]] = {}
         """By run, until when each address wants its tokens."""
@@ -73,7 +73,7 @@ class Relay:
     async def opened(self, store: Store) -> AsyncIterator[None]:
         self.notices = notices = await control.notices(store)
         if notices is None:
-            self._file_store = store
+            self._viewers = Viewers(store)
             yield
             return
         notices.listen(self.address, self._hear_pieces)
@@ -91,8 +91,8 @@ class Relay:
 
     def source(self, key: Key, *, has_own_channel: bool) -> Source | Previews:
         """Where an attempt puts its events. With `has_own_channel`, this Runtime's readers get them another way."""
-        if self._file_store is not None:
-            return Previews(self._file_store, key)
+        if self._viewers is not None:
+            return Previews(self._viewers, key)
         source = Source(self, _name_of(key), self.address if has_own_channel else None)
         with self.lock:
             self._sources.add(source)

@@ -16,7 +16,7 @@ from weakref import WeakMethod
 
 from .._concurrency.bridge import before_each_callback, block, call_errand, is_async
 from .._console import Console
-from .._values.events import BaseEvent, own_copy
+from .._values.events import BaseEvent, own_copy, taken_apart
 from .._values.records import Charge, Effect, Record, RunLog
 
 BACKLOG = 2000
@@ -112,7 +112,7 @@ class EventBus:
     def announce(self, event: BaseEvent) -> None:
         """Tell only the subscribers, of an event that is never stored. It repeats the `seq` of the one before it."""
         with self._lock:
-            event.run_id, event.seq = self.id, self._seq
+            event.__dict__.update(run_id=self.id, seq=self._seq)
             if self._uncommitted and event.type == "token":
                 self._uncommitted.append(event)
             else:
@@ -168,7 +168,7 @@ class Feed:
         self.drained = asyncio.Event()
 
     def put(self, event: BaseEvent) -> None:
-        self._unread.append(event)
+        self._unread += taken_apart(event)
         if not self._is_asleep:
             return
         self._is_asleep = False

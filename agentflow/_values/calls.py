@@ -203,8 +203,8 @@ class Caller:
         """Inside `send`, with a `batch_key`: how this request ended in its batch."""
         raise NotImplementedError
 
-    async def token(self, text: str) -> None:
-        """The next piece of the reply's text."""
+    async def token(self, *pieces: str) -> None:
+        """The next pieces of the reply's text, which came in one read."""
 
     def trimmed(self, before: list[Message], after: list[Message]) -> None:
         """The request was cut to fit the model's window."""

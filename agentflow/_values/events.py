@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -121,6 +122,8 @@ class MessagesReplaced(BaseEvent):
 
 class Token(BaseEvent):
     """Live only. It repeats the `seq` of the latest stored event."""
+
+    __slots__ = ("_pieces",)
 
     type: Literal["token"] = "token"
     call_id: str
@@ -251,6 +254,20 @@ Event = Annotated[
 
 
 E = TypeVar("E", bound=BaseEvent)
+
+
+def joined_token(pieces: Sequence[str], fields: dict[str, Any]) -> Token:
+    """The pieces of one read travel as one event, which is only taken apart for a reader who gets events."""
+    token = Token(text="".join(pieces), **fields)
+    object.__setattr__(token, "_pieces", pieces)
+    return token
+
+
+def taken_apart(event: E) -> list[E]:
+    pieces = getattr(event, "_pieces", ()) if type(event) is Token else ()
+    if len(pieces) < 2:
+        return [event]
+    return [type(event)(**event.__dict__ | {"text": text}) for text in pieces]
 
 
 def own_copy(event: E) -> E:

@@ -19,7 +19,7 @@ from .._runtime.following import ENDED
 from .._store import control
 from .._store.store import check_count
 from .._values.errors import AgentflowError, ConfigError
-from .._values.events import Event, Token
+from .._values.events import Event, Token, taken_apart
 from ._bodies import as_json, public_event
 from ._lifespan import shutdown
 from ._refusals import refusal
@@ -136,7 +136,7 @@ def _cursor(text: str) -> int:
 def _frame(event: Event) -> str:
     # A token has no id, since it cannot be sent again. With no `event:` line, all reach a browser's `onmessage`.
     if type(event) is Token:
-        return f"data: {as_json(event)}\n\n"
+        return "".join(f"data: {as_json(token)}\n\n" for token in taken_apart(event))
     return f"id: {event.seq}\ndata: {as_json(public_event(event))}\n\n"
 
 

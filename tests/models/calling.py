@@ -31,8 +31,8 @@ class Watcher(Caller):
         self.log.append("succeeded")
         return reply
 
-    async def token(self, text):
-        self.tokens.append(text)
+    async def token(self, *pieces):
+        self.tokens += pieces
 
     def retrying(self, error, delay):
         self.log.append("retrying")

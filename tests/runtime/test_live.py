@@ -70,7 +70,7 @@ async def test_a_burst_longer_than_the_buffer_reaches_a_quick_reader(lab, make_r
 
 
 async def test_a_stalled_reader_holds_up_nothing_and_loses_only_tokens(lab, make_runtime, monkeypatch):
-    monkeypatch.setattr(live, "MOST_UNREAD", 20)
+    monkeypatch.setattr(live, "MOST_UNREAD", 2)
     gate = threading.Event()
     async with make_runtime(single(lab, lambda _: gate.wait(30) and "word" * 500)) as runtime:
         run = await runtime.start("one")
@@ -125,3 +125,16 @@ async def test_a_retry_comes_between_the_tokens_to_drop_and_those_to_keep(lab, m
         events = [event async for event in (await runtime.start("f")).events() if event.type in ("token", "retry")]
     assert [getattr(event, "text", "retry") for event in events] == ["cut o", "retry", "whole"]
     assert len({event.call_id for event in events}) == 1
+
+
+async def test_pieces_that_come_in_one_read_are_still_an_event_each(lab, make_runtime):
+    chunks = [{"choices": [{"index": 0, "delta": {"content": text}}]} for text in ("a", "b", "c")]
+    body = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+    body += 'data: {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}\n\ndata: [DONE]\n\n'
+    model = httpx.MockTransport(lambda _: httpx.Response(200, headers={"Content-Type": "text/event-stream"}, text=body))
+    queue = [entry(lab.plain("user"), lab.plain("bot", llm_config=lab.config("bot") | {"http_client": model}))]
+    heard = []
+    await a_initiate_chats(queue, on_event=heard.append)
+    async with make_runtime({"f": queue}) as runtime:
+        heard += [event async for event in (await runtime.start("f")).events()]
+    assert [event.text for event in heard if event.type == "token"] == [*"abcabc"]

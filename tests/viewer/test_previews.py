@@ -23,8 +23,8 @@ async def test_a_viewer_hears_only_its_run_and_leaves_nothing_behind():
         data = "0" * 32 + json.dumps([0, "c", "bot", "no secret"])
         without_secret.sendto(data.encode(), ("127.0.0.1", int(file.name.split("-")[1])))
     call = {"chat_id": 0, "call_id": "c", "agent": "bot"}
-    previews.Previews(store, ("r", "globex")).put(Token(text="another scope", **call))
-    own = previews.Previews(store, ("r", "acme"))
+    previews.Previews(previews.Viewers(store), ("r", "globex")).put(Token(text="another scope", **call))
+    own = previews.Previews(previews.Viewers(store), ("r", "acme"))
     for event in (Token(text="a", **call), Token(text="😀" * 3000, **call), Retry(error="503", delay=0, **call)):
         own.put(event)
     await eventually(lambda: len(heard) >= 3)
