@@ -36,8 +36,6 @@ class Claim:
         self.on_commit: Callable[[Sequence[BaseEvent]], None] | None = None
         self.asking: set[ChatId | None] = set()
         """The chats that have asked a question, which their end withdraws."""
-        self.committed = 0
-        """How many of its posts are durable."""
         self.failure: BaseException | None = None
         """Why it can write no more."""
         self.interruption: AgentflowError | None = None

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import math
-import threading
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
 from .._values.budget import Budget, Grant, Quote
-from .._values.errors import AgentflowError, RunBusy, StoreError
-from .._values.events import BaseEvent, Event, MessageSent, Question
+from .._values.errors import AgentflowError, StoreError
+from .._values.events import BaseEvent, CallCost, ChatEnded, ChatStarted, Event, MessageSent, Question
 from .._values.records import (
     Answer,
     Charge,
@@ -30,11 +29,12 @@ from .._values.records import (
     Turn,
 )
 from .._values.results import ChatId, RunStatus
-from . import chats, claims, code_folders, limits, posts, questions, requests, rows, runs, sessions, texts
+from . import chats, claims, code_folders, limits, posts, questions, rows, runs, sessions
 from .accounts import entry_of
 from .claims import WHOLE_RUN, Claim, Taken
-from .codec import chat_key, event_data
+from .codec import chat_key, event_data, is_flat
 from .database import Database, acquire
+from .outbox import Outbox
 from .runs import Run
 from .store import Store
 from .transaction import Transaction
@@ -45,6 +45,9 @@ T = TypeVar("T")
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.01, 0.2
 """Seconds between the looks of a direct call that waits for its turn in a session."""
+
+_UNCHANGING = frozenset({Charge, CallCost, ChatStarted, ChatEnded})
+_WITHOUT_JSON = frozenset({Forget, Place, Reclaim})
 
 
 async def claim_run(store: Store, spec: RunSpec, *, unattended: bool = False) -> RunLog:
@@ -105,18 +108,13 @@ class Log:
         self._database, self._claim, self._run = database, claim, taken.run
         self._may_have_a_record = dict(taken.chats)
         """For each chat of a share."""
-        self._posting = threading.Lock()
-        self._posted = 0
-        self._is_released = self._has_let_go = False
+        self._outbox = Outbox(claim, database.writer)
+        self._has_let_go = False
         self._failure_is_known = False
         self._said: dict[ChatId | None, set[str]] = {}
         """The stored texts of each unfinished chat, which its result need not repeat."""
-        self._holder = taken.run.holder
-        self._held: set[str] = set()
-        """The ids of the texts that were posted, which the run keeps in the store."""
         self._session: Histories | None = None
         self._is_behind = taken.is_behind
-        self._requests = requests.Differences()
 
     @property
     def last_seq(self) -> int:
@@ -135,47 +133,32 @@ class Log:
         self._claim.on_commit = callback
 
     def post(self, *records: Record) -> None:
-        packers = [texts.Packer(self._holder, self._held)]
-        if self._run.session is not None:
-            packers.append(texts.Packer(requests.holder_in_session(self._run.scope, self._run.number), set()))
-        self._post([(record, self._json(record, packers[0], packers[-1])) for record in records], packers)
+        if records:
+            self._outbox.add(
+                [(record, None if type(record) in _UNCHANGING else self._json(record)) for record in records]
+            )
 
-    def _post(self, items: Sequence[posts.Item], packers: Sequence[texts.Packer] = ()) -> None:
-        with self._posting:
-            self._posted += 1
-            if not self._is_released:
-                self._database.writer.submit(posts.Post(self._claim, self._posted, items, packers), linger=True)
-                if packers:
-                    # Not sooner, or another thread's row could commit before a text that it refers to.
-                    self._held.update(packers[0].new)
-            elif self._claim.failure is None:
-                self._claim.failure = RunBusy(f"Run {self._run.run_id!r} has ended, and takes no more records.")
-
-    def _json(self, record: Record, packer: texts.Packer, for_requests: texts.Packer) -> str:
-        # An event is what is left, because pydantic makes `isinstance` slow.
-        if isinstance(record, Effect):
-            return packer.pack(chats.effect_data(record))
-        if isinstance(record, Charge):
-            return "" if record.sent is None else for_requests.pack(self._requests.row(record, record.sent))
-        if isinstance(record, (Forget, Place, Reclaim)):
-            return ""
-        if isinstance(record, ChatRecord):
-            self._requests.chat_ended(record.result.chat_id)
-            said = self._said.pop(record.result.chat_id, ())
-            return packer.pack(chats.result_data(record, said, self._session or {}))
-        if isinstance(record, Turn):
-            return sessions.turn_data(record)
-        if type(record) is MessageSent:
+    def _json(self, record: Any) -> str | None:
+        """What users may still change is encoded at once. None leaves the work to the writer's thread."""
+        kind = type(record)
+        if kind is MessageSent:
             self._note(record)
-        return packer.pack(event_data(record))
+            return None if is_flat(record.message) else event_data(record)
+        if kind is Effect:
+            return None if record.kind == "model" else chats.effect_data(record)
+        if kind is ChatRecord:
+            return chats.result_data(record, self._said.pop(record.result.chat_id, ()), self._session or {})
+        if kind is Turn:
+            return sessions.turn_data(record)
+        return "" if kind in _WITHOUT_JSON else event_data(record)
 
     def _note(self, event: MessageSent) -> None:
         if text := chats.shareable_text(event.message):
             self._said.setdefault(event.chat_id, set()).add(text)
 
     async def flush(self) -> None:
-        if self._claim.committed < self._posted and self._claim.failure is None:
-            await self._database.barrier()
+        if not self._outbox.is_committed and self._claim.failure is None:
+            await self._outbox.wait()
         self._raise_if_failed()
 
     def _raise_if_failed(self) -> None:
@@ -237,11 +220,11 @@ class Log:
 
     async def reserve(self, charge: Charge, budget: Budget, quote: Quote) -> Grant | None:
         request = posts.Request(entry_of(charge), budget, quote)
-        self._post([(request, "")])
+        self._outbox.add([(request, "")])
         try:
             await self.flush()
         except asyncio.CancelledError:
-            self._post([(posts.Unused(charge.id), "")])
+            self._outbox.add([(posts.Unused(charge.id), "")])
             raise
         if isinstance(request.outcome, Exception):
             raise request.outcome
@@ -291,12 +274,12 @@ class Log:
 
         with anyio.CancelScope(shield=True):
             is_parked = await self._fenced(park, lets_go=bool)
-            if is_parked and self._close():
+            if is_parked and self._outbox.close():
                 await self._database.release()
         return is_parked
 
     async def release(self, status: RunStatus | None, error: str | None = None) -> None:
-        if not self._close():
+        if not self._outbox.close():
             return
         claim = self._claim
 
@@ -317,11 +300,6 @@ class Log:
         # Any other status comes with an error or a cancellation of its own, which this must not hide.
         if status == "done" or (status is None and not self._failure_is_known):
             self._raise_if_failed()
-
-    def _close(self) -> bool:
-        with self._posting:
-            was_open, self._is_released = not self._is_released, True
-        return was_open
 
     async def _fenced(self, work: Callable[[Transaction, Run], T], lets_go: Callable[[T], bool] = lambda _: False) -> T:
         def unless_failed(tx: Transaction, run: Run) -> T:

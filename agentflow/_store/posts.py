@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -39,15 +40,19 @@ class Request:
     outcome: Grant | Exception | None = None
 
 
-Item = tuple[Record | Request | Unused, str]
-"""A record and its JSON, if it has any. That is made when it is posted, since users may change what it holds."""
+Item = tuple[Record | Request | Unused, str | None]
+"""A record and the text of its row, which is None until it is encoded."""
 
 
-class Post(NamedTuple):
+@dataclass(slots=True)
+class Post:
+    """All that one claim has posted since the writer last looked."""
+
     claim: Claim
     number: int
-    items: Sequence[Item]
-    packers: Sequence[texts.Packer]
+    items: list[Item]
+    waiters: list[asyncio.Future[None]]
+    packers: list[texts.Packer] = field(default_factory=list)
     """They have the new texts that the items refer to."""
 
 
@@ -66,7 +71,7 @@ def write(tx: Transaction, posts: Sequence[Post]) -> Written:
         texts.save(tx, [packer for post in accepted for packer in post.packers if packer.new])
         for post in accepted:
             for record, data in post.items:
-                batch.add(post.claim, record, data)
+                batch.add(post.claim, record, data or "")
         batch.save()
     return batch.written
 
@@ -98,11 +103,13 @@ class _Batch:
         match record:
             case Charge():
                 self._books.enter(claim.token, run, entry_of(record, data))
-            case Reclaim(charge_id):
-                self._books.reclaim(run, charge_id)
             case Effect():
                 where = (run.number, chat_key(record.chat_id), record.key)
                 self._effects[where] = (*where, record.state, data)
+            case BaseEvent():
+                self._add_event(claim, record, data)
+            case Reclaim(charge_id):
+                self._books.reclaim(run, charge_id)
             case ChatRecord(result):
                 chat, reason = chat_key(result.chat_id), result.stop_reason and plain(result.stop_reason)
                 self._results[run.number, chat] = (run.number, chat, result.status, reason, data)
@@ -123,14 +130,17 @@ class _Batch:
                 self._places.add((run.scope, kind, dumps(address), dumps(key)))
             case Turn():
                 sessions.save(self._tx, run, data)
-            case event:
-                progress = self._books.progress(run.number)
-                seq = progress.last_seq = self._tx.moved[run.number] = progress.last_seq + 1
-                event.__dict__["seq"] = seq  # past pydantic's slow `__setattr__`
-                self._events.append((run.number, seq, chat_key(event.chat_id), event.type, data))
-                self.written.events[claim].append(event)
-                if type(event) is GraphChanged:
-                    self._growth[run.number] += len(event.added) - len(event.removed)
+
+    def _add_event(self, claim: Claim, event: BaseEvent, data: str) -> None:
+        number = claim.run.number
+        progress = self._books.progress(number)
+        progress.last_seq += 1
+        self._tx.moved[number] = progress.last_seq
+        event.__dict__["seq"] = progress.last_seq  # This avoids pydantic's slow `__setattr__`.
+        self._events.append((number, progress.last_seq, chat_key(event.chat_id), event.type, data))
+        self.written.events[claim].append(event)
+        if type(event) is GraphChanged:
+            self._growth[number] += len(event.added) - len(event.removed)
 
     def save(self) -> None:
         self._tx.insert("events", self._events)

@@ -13,6 +13,7 @@ from . import claims, owners, posts
 from .claims import Claim
 from .limits import LIMITS
 from .notices import Changes, Watch
+from .outbox import Outbox
 from .posts import Post, Written
 from .transaction import Connection, Driver, Transaction
 from .worker import Job, Worker, as_ours, wake
@@ -88,39 +89,60 @@ class Writer(Worker):
             claim.failure = claim.failure or RunBusy("The claim was given up.")
             self.claims.pop(claim.token, None)
             self._abandoned.append(claim.token)
-        posted = [item for item in items if type(item) is Post and item.claim.failure is None]
+        taken = {outbox: outbox.take() for outbox in _outboxes_in(items)}
         jobs = [item for item in items if type(item) is Job]
-        work = [job for job in jobs if job.work is not None]
-        if posted or work:
-            self._commit(connection, posted, work)
+        try:
+            self._write(connection, taken, [job for job in jobs if job.work is not None])
+        finally:
+            wake(waiter for post in taken.values() for waiter in post.waiters)
         if items[-1] is _LEAVE:
             self._leave(connection)
         wake(job.future for job in jobs)
 
     def fail(self, items: list[Any], error: BaseException) -> None:
-        for item in items:
-            if type(item) is Post:
-                item.claim.failure = item.claim.failure or error
+        for outbox in _outboxes_in(items):
+            outbox.claim.failure = outbox.claim.failure or error
+            wake(outbox.take().waiters)
         super().fail(items, error)
+
+    def _write(self, connection: Connection, taken: dict[Outbox, Post], jobs: list[Job[Any]]) -> None:
+        posted = []
+        for outbox, post in taken.items():
+            if post.items and post.claim.failure is None:
+                try:
+                    outbox.encode(post)
+                except Exception as error:
+                    post.claim.failure = error
+                else:
+                    posted.append(post)
+        try:
+            if posted or jobs:
+                self._commit(connection, posted, jobs)
+        except BaseException as error:
+            for post in posted:
+                post.claim.failure = post.claim.failure or error
+            raise
+        for outbox, post in taken.items():
+            if post.claim.failure is None:
+                outbox.mark_committed(post)
 
     def _commit(self, connection: Connection, posted: list[Post], jobs: list[Job[Any]]) -> None:
         try:
             written, moved = connection.transact(partial(self._apply, posted, jobs), write=True)
         except Exception as error:
-            writers = dict.fromkeys(post.claim for post in posted)
-            if isinstance(error, StoreError) or len(writers) + len(jobs) == 1:
-                for claim in writers:
-                    claim.failure = error
+            if isinstance(error, StoreError) or len(posted) + len(jobs) == 1:
+                for post in posted:
+                    post.claim.failure = error
                 for job in jobs:
                     job.error = as_ours(error, self.name)
             else:  # one run's bad record must not fail the others
-                for claim in writers:
-                    self._commit(connection, [post for post in posted if post.claim is claim], [])
+                for post in posted:
+                    self._commit(connection, [post], [])
                 for job in jobs:
                     self._commit(connection, [], [job])
         else:
             self._abandoned = []
-            self._announce(written, posted, jobs)
+            self._announce(written, jobs)
             self._on_commit(moved, any(job.locks != LIMITS for job in jobs))
 
     def _apply(self, posted: list[Post], jobs: list[Job[Any]], tx: Transaction) -> tuple[Written, dict[int, int]]:
@@ -137,14 +159,11 @@ class Writer(Worker):
                 job.error = refusal
         return written, tx.moved
 
-    def _announce(self, written: Written, posted: list[Post], jobs: list[Job[Any]]) -> None:
+    def _announce(self, written: Written, jobs: list[Job[Any]]) -> None:
         for claim in written.refused:
             claim.lose()
         for claim, events in written.events.items():
             claim.deliver(events)
-        for post in posted:
-            if post.claim.failure is None:
-                post.claim.committed = post.number
         for job in jobs:
             if job.error is None and job.then is not None:
                 job.then(job.value)
@@ -163,6 +182,10 @@ class Writer(Worker):
         finally:
             self._abandoned = []
             self.claims.clear()
+
+
+def _outboxes_in(items: list[Any]) -> list[Outbox]:
+    return list(dict.fromkeys(item for item in items if type(item) is Outbox))
 
 
 _LEAVE = object()
