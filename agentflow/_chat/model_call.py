@@ -70,6 +70,7 @@ class Call(Caller):
             self._tell_observers(error)
             raise
         self._tell_observers(reply)
+        self._run.is_starting = False
         if reply.usage.cached:
             self._record(self._run.new_charge_id(), "cached", reply)
         if reply.finish_reason == "length":
@@ -144,6 +145,7 @@ class Call(Caller):
 
     async def token(self, *pieces: str) -> None:
         run, chat = self._run, self._chat
+        run.is_starting = False
         if PROSE in self._request.options:
             return  # A reader would take a summary for the agent's reply.
         if self.wants_tokens:

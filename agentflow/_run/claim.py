@@ -41,7 +41,7 @@ async def claim(
     spec = spec_of(run, plan, source)
     if spec.inputs is not None and run.host is None:  # A Runtime's run always gets its stored inputs.
         run.inputs_fingerprint = fingerprint(spec.inputs)
-    log = await _claimed(store, spec, unattended=run.host is not None)
+    log = (run.host and run.host.log) or await _claimed(store, spec, unattended=run.host is not None)
     run.attach(log)
     try:
         # A turn that a tool of this very session starts would wait for ever.

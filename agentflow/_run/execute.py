@@ -233,7 +233,7 @@ class Execution:
         if run.host is None or run.log is None:
             await self.scheduler.run()
         else:
-            await take_turn()
+            await take_turn(is_starting=run.is_starting)
             while questions := await self._pass_with_questions(run.log):
                 if await run.log.park(questions):
                     self._error = Suspended(questions)

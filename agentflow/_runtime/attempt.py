@@ -18,7 +18,7 @@ from .._store import claim_run, control
 from .._store.runs import TAKEOVERS
 from .._values.errors import AgentflowError, RunBusy, RunCancelled, StoreError
 from .._values.events import BaseEvent
-from .._values.records import RunSpec
+from .._values.records import RunLog, RunSpec
 from .engine import Setup
 from .live import Outcome
 
@@ -34,15 +34,25 @@ class RunAttempt:
         self.has_begun = False
         """The store shows it as at work."""
         self.has_news = False
-        """An answer came, perhaps too late for this attempt."""
-        self.is_in_a_session = spec.session is not None
-        """Its end may let the next turn begin."""
-        self._setup, self._spec = setup, spec
+        """An answer came, perhaps too late for this attempt, or its session's next turn waits for its end."""
+        self.spec, self._setup = spec, setup
         self._channel = setup.channels.of(spec.run_id, spec.scope)
         self._source = setup.relay.source((spec.run_id, spec.scope), has_own_channel=True)
         self._host = Host(spec.flow, self._on_event, setup.question_timeout)
         self._scope = anyio.CancelScope()
         self._ending: BaseEvent | None = None
+
+    def hold(self, log: RunLog) -> None:
+        """The run was claimed as it was created, so its readers need not ask the store about it."""
+        self._host.log, self._channel.is_live = log, True
+
+    async def let_go(self) -> None:
+        """Give up a claim that the attempt did not come to use."""
+        log, self._host.log = self._host.log, None
+        if log is not None:
+            is_cancelled = self._scope.cancel_called and not self._host.leaving
+            with self._channel.attempt(), suppress(AgentflowError):
+                await log.release("cancelled" if is_cancelled else None)
 
     def cancel(self) -> None:
         self._scope.cancel()
@@ -59,25 +69,28 @@ class RunAttempt:
     async def make(self, job: Job | None) -> None:
         """Returns when the run has ended, waits, or is another's. Raises `StoreError` if it needs another attempt."""
         try:
-            with self._scope:
-                await take_turn()
-                await self._refuse_to_crash_again()
-                await self._execute(job or await self._setup.flows.load(self._spec))
+            try:
+                with self._scope:
+                    await take_turn(is_starting=True)
+                    await self._refuse_to_crash_again()
+                    await self._execute(job or await self._setup.flows.load(self.spec))
+            finally:
+                await self.let_go()
         except (Suspended, RunCancelled):
             pass
         except BaseException as error:
             if self._ending is not None:
-                logger.warning("Run %r ended with %s", self._spec.run_id, described(error))
+                logger.warning("Run %r ended with %s", self.spec.run_id, described(error))
             elif isinstance(error, StoreError | asyncio.CancelledError | GeneratorExit):
                 raise
             elif not isinstance(error, RunBusy):
                 await self.give_up(error)
 
     async def _refuse_to_crash_again(self) -> None:
-        where = (self._setup.store, self._spec.run_id, self._spec.scope)
-        if TAKEOVERS in self._spec.options and await control.crashes_in_a_row(*where) >= MOST_CRASHES:
+        where = (self._setup.store, self.spec.run_id, self.spec.scope)
+        if TAKEOVERS in self.spec.options and await control.crashes_in_a_row(*where) >= MOST_CRASHES:
             raise AgentflowError(
-                f"The process that had run {self._spec.run_id!r} died {MOST_CRASHES} times in a row, and the run got "
+                f"The process that had run {self.spec.run_id!r} died {MOST_CRASHES} times in a row, and the run got "
                 "no further. Find the cause, then resume it."
             )
 
@@ -91,18 +104,18 @@ class RunAttempt:
             self._keep(results)
         for chat_id, result in results.items():
             if result.error is not None:
-                logger.warning("In run %r, chat %r failed with %s", self._spec.run_id, chat_id, described(result.error))
+                logger.warning("In run %r, chat %r failed with %s", self.spec.run_id, chat_id, described(result.error))
 
     def _keep(self, outcome: Outcome) -> None:
-        if self._ending is not None and self._spec.mode != "batch":  # A batch keeps no ended row in memory.
+        if self._ending is not None and self.spec.mode != "batch":  # A batch keeps no ended row in memory.
             self._channel.outcome = (self._ending, outcome)
 
     async def give_up(self, error: BaseException) -> None:
         """End a run that cannot be taken up, which would otherwise be tried for ever. It can still be resumed."""
         with suppress(RunBusy), anyio.CancelScope(shield=True):
-            log = await claim_run(self._setup.store, self._spec, unattended=True)
+            log = await claim_run(self._setup.store, self.spec, unattended=True)
             await log.release("failed", described(error))
-            logger.error("Run %r cannot go on.", self._spec.run_id, exc_info=error)
+            logger.error("Run %r cannot go on.", self.spec.run_id, exc_info=error)
 
     def _on_event(self, event: BaseEvent) -> None:
         self.has_begun = True

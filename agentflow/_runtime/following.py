@@ -12,7 +12,8 @@ from anyio.lowlevel import checkpoint
 
 from .._store import control
 from .._values.errors import RunBusy, StoreError
-from .._values.events import Event, own_copy, taken_apart
+from .._values.events import BaseEvent, Event, RunEnded, own_copy, taken_apart
+from .._values.results import ChatId, ChatResult
 from .engine import Setup
 from .live import Listener
 
@@ -47,6 +48,12 @@ class Follower:
                     raise RunBusy(f"Run {self._run[1]!r} has not ended, and this Runtime is not open.")
                 await self._news(listener, state.last_seq)
 
+    def results_at(self, event: BaseEvent) -> dict[ChatId, ChatResult] | None:
+        """The run's results, if it was done in this process with this very event."""
+        ending, outcome = self.channel.outcome or (None, None)
+        is_done = event is ending and type(event) is RunEnded and event.status == "done"
+        return outcome if is_done and isinstance(outcome, dict) else None
+
     async def events(self, after: int) -> AsyncGenerator[Event, None]:
         async with aclosing(self.batches(after)) as batches:
             async for batch in batches:
@@ -58,6 +65,7 @@ class Follower:
         """It never yields inside a cancel scope, so it can be dropped at any point."""
         channel = self.channel
         news: asyncio.Future[None] | None = None
+        last: Event | None = None
         with channel.listening(after) as listener, self._relay.inbox(self._run[1:], channel, listener, after) as inbox:
             try:
                 while True:
@@ -67,11 +75,14 @@ class Follower:
                         if not (batch := batch or await self._page(after, missed)):
                             return  # it was deleted, and its id is another run's now
                         inbox.floor = after = max(after, batch[-1].seq)
+                        last = batch[-1]
                         yield batch
                         if listener.unread:
                             await checkpoint()
                     elif channel.is_live:
                         await listener.woken()
+                    elif last is not None and self.results_at(last) is not None:
+                        return
                     elif tokens := inbox.among([], after):
                         yield tokens
                     elif news is not None and not news.done() and self._channels.is_open:

@@ -6,7 +6,7 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -31,6 +31,17 @@ class Reached(NamedTuple):
     seq: int
 
 
+_to_ring: dict[asyncio.AbstractEventLoop, list[Listener]] = {}
+_ringing = threading.Lock()
+
+
+def _ring_all(loop: asyncio.AbstractEventLoop) -> None:
+    with _ringing:
+        listeners = _to_ring.pop(loop)
+    for listener in listeners:
+        listener.ring()
+
+
 class Listener:
     """A task that waits for an attempt to begin or end. With `after`, it reads events too."""
 
@@ -50,15 +61,24 @@ class Listener:
         self._is_woken = False
 
     def wake(self) -> None:
-        if not self._is_woken:
-            self._is_woken = True
-            if threading.get_ident() == self._thread:
-                self._ring()
-            else:
-                with suppress(RuntimeError):  # the loop is gone
-                    self._loop.call_soon_threadsafe(self._ring)
+        if self._is_woken:
+            return
+        self._is_woken = True
+        if threading.get_ident() == self._thread:
+            self.ring()
+            return
+        # One commit wakes many listeners, and each call to a loop from another thread is a system call.
+        with _ringing:
+            due = _to_ring.setdefault(self._loop, [])
+            due.append(self)
+            is_first = len(due) == 1
+        if is_first:
+            try:
+                self._loop.call_soon_threadsafe(_ring_all, self._loop)
+            except RuntimeError:  # the loop is gone
+                del _to_ring[self._loop]
 
-    def _ring(self) -> None:
+    def ring(self) -> None:
         if self._bell is not None and not self._bell.done():
             self._bell.set_result(None)
         if self._scope is not None:

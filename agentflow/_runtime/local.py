@@ -12,9 +12,9 @@ import anyio
 
 from .._run.execute import Job
 from .._state.context import leave_any_chat
-from .._store import control
+from .._store import claim_new_run, control
 from .._store.runs import LOCAL
-from .._values.errors import StoreError
+from .._values.errors import RunBusy, StoreError
 from .._values.records import RunSpec
 from .attempt import RunAttempt
 from .engine import Setup
@@ -58,28 +58,29 @@ class LocalEngine:
             return await self._enqueue(spec)
         self._attempts[key] = attempt = RunAttempt(self._setup, spec)
         try:
-            earlier = await self._create(spec, has_room=True)
+            attempt.hold(await claim_new_run(self._setup.store, spec))
+        except RunBusy:
+            self._forget(key)
+            return await self._enqueue(spec)
         except BaseException:
             self._forget(key)
             raise
-        if earlier is None and not self._is_leaving:
-            self._spawn(self._attend(key, attempt, job))
-        else:
+        if self._is_leaving:
             self._forget(key)
-        return earlier
+            await attempt.let_go()
+        else:
+            self._spawn(self._attend(key, attempt, job))
+        return None
 
     async def _enqueue(self, spec: RunSpec) -> RunSpec | None:
-        earlier = await self._create(spec, has_room=self._room > 0)
+        store, most = self._setup.store, self._setup.max_queued_runs
+        starting = {key for key, attempt in self._attempts.items() if not attempt.has_begun}
+        earlier = await control.create(store, spec, most_queued=most, has_room=self._room > 0, starting=starting)
         if earlier is None:
             self._has_work.set()
+            for attempt in self._attempts.values() if spec.session is not None else ():
+                attempt.has_news |= (attempt.spec.scope, attempt.spec.session) == (spec.scope, spec.session)
         return earlier
-
-    async def _create(self, spec: RunSpec, *, has_room: bool) -> RunSpec | None:
-        starting = set()
-        if not has_room or spec.session is not None:
-            starting = {key for key, attempt in self._attempts.items() if not attempt.has_begun}
-        most = self._setup.max_queued_runs
-        return await control.create(self._setup.store, spec, most_queued=most, has_room=has_room, starting=starting)
 
     async def _wake(self, run_id: str, scope: str | None) -> None:
         if attempt := self._attempts.get((run_id, scope)):
@@ -125,7 +126,7 @@ class LocalEngine:
 
     def _forget(self, key: Key) -> None:
         attempt = self._attempts.pop(key)
-        if attempt.has_news or attempt.is_in_a_session or self._has_backlog:
+        if attempt.has_news or self._has_backlog:
             self._has_work.set()
 
     async def _scan_for_ever(self) -> None:
@@ -164,6 +165,7 @@ class LocalEngine:
         # The process that started or answered a run gets the first chance, since its readers want the tokens.
         for key in [key for key in found if is_urgent or key in seen][: self._room]:
             self._attempts[key] = attempt = RunAttempt(self._setup, found.pop(key))
+            attempt.has_news = attempt.spec.session is not None  # Later turns may be queued behind it.
             self._spawn(self._attend(key, attempt))
         if self._has_backlog and not found and self._room:
             self._has_work.set()

@@ -163,7 +163,7 @@ class Runtime:
     async def _start(self, flow: str, own: Mapping[str, Any], run_id: str | None = None, **identity: Any) -> RunHandle:
         self._setup.channels.require_open_here()
         run_id = uuid.uuid4().hex[:16] if run_id is None else run_id
-        await take_turn()
+        await take_turn(is_starting=True)
         spec, job = await self._setup.flows.prepare(flow, own, run_id=run_id, **identity)
         self._setup.channels.require_open_here()
         run = RunHandle(self._setup, self._engine, run_id, spec.scope)

@@ -2,6 +2,9 @@
 
 A loop runs all that is ready before it looks at its sockets again, so 500 runs with a few milliseconds of work each
 would hold up a health check for seconds. Runs take turns instead, for a short slice of each pass of the loop.
+
+A run needs several turns before its first token, so runs that are starting have a queue of their own. The two queues
+are served alternately, and neither can hold the other up.
 """
 
 from __future__ import annotations
@@ -16,17 +19,19 @@ SLICE_SECONDS = 0.002
 MOST_AT_ONCE = 16
 
 
-async def take_turn() -> None:
+async def take_turn(*, is_starting: bool = False) -> None:
     """Returns at once unless runs have used up this pass's slice. Call it where `loop_resources` is held."""
     pacer = loop_resources().get(_Pacer, _Pacer)
     if not pacer.has_time():
-        await pacer.queue_up()
+        await pacer.queue_up(is_starting)
 
 
 class _Pacer:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[asyncio.Future[None]] = deque()
+        self._starting: deque[asyncio.Future[None]] = deque()
+        self._queues = deque([self._starting, self._waiting])
         self._is_pacing = False
         self._slice_ends = 0.0
         self._at_once = 1
@@ -38,8 +43,9 @@ class _Pacer:
             self._loop.call_soon(self._close_slice)
         return perf_counter() < self._slice_ends
 
-    def queue_up(self) -> asyncio.Future[None]:
-        self._waiting.append(turn := self._loop.create_future())
+    def queue_up(self, is_starting: bool) -> asyncio.Future[None]:
+        turn = self._loop.create_future()
+        (self._starting if is_starting else self._waiting).append(turn)
         return turn
 
     def _open_slice(self) -> None:
@@ -48,11 +54,14 @@ class _Pacer:
     def _close_slice(self) -> None:
         had_time_left = perf_counter() < self._slice_ends
         self._at_once = min(self._at_once + 1, MOST_AT_ONCE) if had_time_left else max(self._at_once // 2, 1)
-        self._slice_ends, self._is_pacing = 0.0, bool(self._waiting)
-        if self._waiting:
+        waiting = len(self._starting) + len(self._waiting)
+        self._slice_ends, self._is_pacing = 0.0, waiting > 0
+        if waiting:
             # Callbacks run in the order of their scheduling, so these tasks run between the two.
             self._loop.call_soon(self._open_slice)
-            for _ in range(min(self._at_once, len(self._waiting))):
-                if not (turn := self._waiting.popleft()).done():
+            for _ in range(min(self._at_once, waiting)):
+                turn = (self._queues[0] or self._queues[1]).popleft()
+                self._queues.rotate()
+                if not turn.done():
                     turn.set_result(None)
             self._loop.call_soon(self._close_slice)

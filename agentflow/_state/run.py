@@ -45,6 +45,8 @@ class Host:
     """It will leave soon, so no tool starts that it could leave in doubt."""
     leaving: bool = False
     """Set this before cancelling, to leave the run for another owner instead of ending it."""
+    log: RunLog | None = None
+    """Set if it claimed the run as it created it."""
 
 
 class Run(EventBus):
@@ -81,6 +83,8 @@ class Run(EventBus):
         self.tally: Tally | None = None
         """For a row of a batch, all its calls."""
         self.ended = False
+        self.is_starting = True
+        """No model has said anything yet, so whoever started it has nothing to read."""
         self.chat_count = 0
         """Of the chats that flows and `for_each` have made."""
         self.feed = Feed(options.on_event) if options.on_event else None
@@ -191,10 +195,10 @@ class Run(EventBus):
         """Wait until all that was posted is durable."""
         await self._log.flush()
         if self.host is not None:
-            await take_turn()  # One commit wakes many runs.
+            await take_turn(is_starting=self.is_starting)  # One commit wakes many runs.
 
     async def make_room(self) -> None:
         if self.feed is not None:
             await self.feed.make_room()
         if self.host is not None:
-            await take_turn()
+            await take_turn(is_starting=self.is_starting)

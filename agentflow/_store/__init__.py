@@ -8,7 +8,7 @@ from .._values.rows import StoredRow
 from . import control
 from .comparison import Change, ComparedRun, Comparison, Difference
 from .copying import copy_store
-from .log import claim_chats, claim_run
+from .log import claim_chats, claim_new_run, claim_run
 from .requests import StoredRequest
 from .store import Store, open_store
 from .views import CallInDoubt, LedgerLine, OpenQuestion, PossiblyBilled, RunSummary, StoredChat, StoredRun
@@ -29,6 +29,7 @@ __all__ = [
     "StoredRow",
     "StoredRun",
     "claim_chats",
+    "claim_new_run",
     "claim_run",
     "control",
     "copy_store",

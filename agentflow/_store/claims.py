@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from .._values.errors import AgentflowError, RunBusy, RunCancelled
 from .._values.events import BaseEvent
-from .._values.records import RunSpec
+from .._values.records import Histories, RunSpec
 from .._values.results import ChatId, RunStatus
-from . import owners, runs
+from . import owners, runs, sessions
 from .accounts import Books
 from .runs import Run
 from .transaction import Row, Transaction, marks
@@ -75,6 +75,16 @@ class Taken(NamedTuple):
     chats: Mapping[str, bool] = {}
     """Those of a share, each with whether anything is recorded of it."""
     is_behind: bool = False
+    session: tuple[Histories, int] | None = None
+    """What `sessions.read` gives, if the claim has read it."""
+
+
+def take_new_run(tx: Transaction, owner: str, claim: Claim, spec: RunSpec) -> Taken:
+    if runs.find(tx, spec.run_id, spec.scope) or runs.is_session_busy(tx, spec):
+        raise RunBusy(f"Run {spec.run_id!r} exists, or has to wait for its turn.")
+    run = runs.create(tx, spec, "running")
+    _hold(tx, owner, claim, run)
+    return Taken(run, session=sessions.read(tx, run) if run.session_version else None)
 
 
 def take_run(tx: Transaction, owner: str, claim: Claim, spec: RunSpec, unattended: bool) -> Taken:

@@ -71,16 +71,11 @@ async def create(
         free = most - by_scope.total()
         return free <= (0 if spec.scope is None else by_scope[spec.scope])
 
-    def must_wait(tx: Transaction) -> bool:
-        if not has_room:
-            return True
-        sql = "SELECT 1 FROM runs WHERE scope = ? AND session = ? AND state IN ('queued', 'running', 'waiting') LIMIT 1"
-        return spec.session is not None and tx.row(sql, spec.scope or "", spec.session) is not None
-
     def create(tx: Transaction) -> RunSpec | None:
         if run := runs.find(tx, spec.run_id, spec.scope):
             return runs.spec_of(tx, run)
-        if most_queued is not None and must_wait(tx) and is_full(tx, most_queued):
+        must_wait = not has_room or runs.is_session_busy(tx, spec)
+        if most_queued is not None and must_wait and is_full(tx, most_queued):
             raise QueueFull(f"Too many runs are already queued, of {most_queued} at most. Try again later.")
         runs.create(tx, spec, "queued", engine)
         return None

@@ -60,6 +60,12 @@ async def claim_run(store: Store, spec: RunSpec, *, unattended: bool = False) ->
     return await _claim(store, claim, lambda tx, owner: claims.take_run(tx, owner, claim, spec, unattended))
 
 
+async def claim_new_run(store: Store, spec: RunSpec) -> RunLog:
+    """Create the run, claim it and read its session, in one commit. Raises `RunBusy` unless it can begin at once."""
+    claim = Claim()
+    return await _claim(store, claim, lambda tx, owner: claims.take_new_run(tx, owner, claim, spec))
+
+
 async def claim_chats(
     store: Store, run_id: str, scope: str | None, chains: Sequence[Sequence[ChatId]], patience: float = math.inf
 ) -> Log:
@@ -113,7 +119,7 @@ class Log:
         self._failure_is_known = False
         self._said: dict[ChatId | None, set[str]] = {}
         """The stored texts of each unfinished chat, which its result need not repeat."""
-        self._session: Histories | None = None
+        self._session, self._session_rows = taken.session or (None, 0)
         self._is_behind = taken.is_behind
 
     @property
@@ -205,9 +211,7 @@ class Log:
 
     async def session(self) -> Histories:
         if self._session is None and self._run.session_version:
-            self._session, rows = await self._database.read(lambda tx: sessions.read(tx, self._run))
-            if rows > sessions.MOST_ROWS_READ:
-                await self._fenced(sessions.take_snapshot)
+            self._session, self._session_rows = await self._database.read(lambda tx: sessions.read(tx, self._run))
         return {pair: sessions.present(messages) for pair, messages in (self._session or {}).items()}
 
     async def code_folder(self, holder: str | None = None) -> tuple[Path, str | None]:
@@ -287,6 +291,8 @@ class Log:
             # A run that lost a write is not done, whatever its engine believes.
             keeps_status = claim.chat != WHOLE_RUN or (status == "done" and claim.failure is not None)
             claims.give_up(tx, run, claim.token, None if keeps_status else status, error)
+            if self._session_rows > sessions.MOST_ROWS_READ:
+                sessions.take_snapshot(tx, run)
 
         with anyio.CancelScope(shield=True):
             try:

@@ -107,6 +107,15 @@ def create(tx: Transaction, spec: RunSpec, state: str, engine: str = LOCAL) -> R
     return run
 
 
+def is_session_busy(tx: Transaction, spec: RunSpec) -> bool:
+    """Whether a run of its session has not ended."""
+    if spec.session is None:
+        return False
+    tx.lock(session_lock(spec.scope or "", spec.session))
+    sql = "SELECT 1 FROM runs WHERE scope = ? AND session = ? AND state IN ('queued', 'running', 'waiting') LIMIT 1"
+    return tx.row(sql, spec.scope or "", spec.session) is not None
+
+
 def session_version(tx: Transaction, scope: str, session: str | None) -> int:
     sql = "SELECT max(version) FROM sessions WHERE scope = ? AND session = ?"
     return (session and tx.value(sql, scope, session)) or 0

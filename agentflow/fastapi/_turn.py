@@ -17,6 +17,7 @@ from .._values import events
 from .._values.answers import STOP_WORD, without_stop_word, without_thoughts
 from .._values.approvals import approves
 from .._values.messages import text_of
+from .._values.records import FLOW_ID
 from .._values.results import ChatId, ChatResult
 from ._bodies import public_error
 
@@ -233,7 +234,8 @@ class Turn:
             self._close_text()
             self.writer.fail(public_error(ending.error) or f"The run was {ending.status}.", ending.status)
         else:
-            answer = _as_text(await self.run.result()).strip()
+            results = self.run._follower.results_at(ending)
+            answer = _as_text(results[FLOW_ID].output if results else await self.run.result()).strip()
             if answer or not self._is_whole:
                 self._is_whole &= not answer.startswith(self._shown)
                 self._show(answer, is_whole=True)
