@@ -14,7 +14,7 @@ from functools import partial
 
 import agentflow
 from agentflow._store import texts
-from agentflow._store.search import search
+from agentflow._store.search import runs_named, search
 from agentflow._store.transaction import Row, Transaction
 from agentflow.testing import ScriptedModel
 
@@ -32,17 +32,20 @@ async def first_run(store: agentflow.Store) -> dict[str, list[Row]]:
 
 
 def copy(template: dict[str, list[Row]], numbers: range, tx: Transaction) -> None:
-    """Each run has a question of about 100 characters, and a reply of about 600 that goes to the table `texts`."""
+    """Each run has a question of about 100 characters, and a reply of about 600. One in fifty is ten times as long."""
     chance = random.Random(numbers.start)
     prose = " ".join(chance.choices(WORDS, k=5000))
     made: dict[str, list[Row]] = {table: [] for table in template}
     packers = []
     for number in numbers:
         start = chance.randrange(len(prose) - 700)
+        reply = prose[start + 80 : start + 660]
+        if number % 50 == 3:
+            reply = ". ".join(" ".join(chance.choices(WORDS, k=15)) for _ in range(65))
         own = {
             "@ID": f"run-{number}-id",
-            "@QUESTION": f"{prose[start : start + 80]} ticket T{number}X",
-            "@REPLY": f"{prose[start + 80 : start + 660]} the case C{number}X is closed",
+            "@QUESTION": f"Hello, {prose[start : start + 80]} ticket T{number}X",
+            "@REPLY": f"{reply}. We are glad to say that the case C{number}X is closed",
         }
         packers.append(texts.Packer(texts.of_run("", number), set()))
         for table, rows in template.items():
@@ -79,12 +82,17 @@ async def measure(where: str, runs: int) -> None:
         await store._read(read_everything)
         yardstick = time.perf_counter() - began
         print(f"{runs:,} runs. Fetching every message takes {yardstick:.2f} s.")
+        began = time.perf_counter()
+        [_] = await runs_named(store, "run-2-id")
+        print(f"{'A whole id':42}{time.perf_counter() - began:6.2f} s")
         for label, phrase, expected in (
             ("A common word", "refund", 30),
-            ("The oldest run's id", "run-2-id", 1),
+            ("A part of the oldest run's id", "n-2-id", 1),
             ("A word in the oldest input", "T2X", 1),
             ("A word in the oldest long reply", "C2X", 1),
             ("A phrase that begins with a common word", "the case C2X is", 1),
+            ("A sentence that begins as all replies do", "glad to say that the case C2X", 1),
+            ("A common word, a comma and a rare word", "Hello, zebra", 0),
             ("A word that no run has", "zebra", 0),
         ):
             began, cpu = time.perf_counter(), time.process_time()

@@ -351,6 +351,9 @@ class _Transaction(Transaction):
             self._raw.execute("; ".join(self.deferred))
             self.deferred.clear()
 
+    def tail(self, column: str, size: int) -> str:
+        return f"right({column}, {size})"
+
     def new_run_number(self) -> int:
         return int(self.value("SELECT nextval('run_numbers')"))
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,10 +19,10 @@ from .._values.errors import ConfigError
 from .._values.messages import text_of
 from .._values.rows import ROW
 from . import reports, texts
-from .codec import dumps, loads
+from .codec import dumps, loads, plain
 from .reports import AnyScope, Filter
 from .store import Store
-from .transaction import Transaction
+from .transaction import Row, Transaction
 from .views import RunSummary
 
 LONGEST_PHRASE = 200
@@ -30,9 +30,11 @@ RUNS_AT_ONCE = 2000
 """Other readers get their turn after so many runs."""
 MANY_TEXTS = 5000
 """A phrase in more texts than this is found sooner by reading the newest runs."""
+_FEW_TEXTS = 8
 _RUNS_READ_AT_ONCE = 100
 _ROWS_AT_ONCE = 200
-_CUTS_FOLLOWED = 4
+_ENDINGS_TRIED = 3
+"""On every text. The others are tried only on texts that hold so many words of the phrase."""
 _CONTEXT = 80
 _SIGMA = "\N{GREEK SMALL LETTER SIGMA}"
 """Its capital has two small forms."""
@@ -46,7 +48,11 @@ class _Source(NamedTuple):
     order: str
 
 
-_NAMES = _Source("runs", "(run_id || ' ' || coalesce(flow, '') || ' ' || coalesce(session, ''))", "1 = 1", "run")
+_Sql = tuple[str, list[str]]
+"""A condition and its values."""
+
+_NAME_COLUMNS = ("run_id", "flow", "session")
+_NAMES = _Source("runs", "run_id", "1 = 1", "run")
 _INPUTS = _Source("specs", "spec", "1 = 1", "run")
 _ROWS = _Source("results", "data", f"stop_reason = '{ROW}'", "chat")
 _MESSAGES = _Source("events", "data", "type = 'message'", "seq")
@@ -72,29 +78,35 @@ class _Phrase:
         self.pattern = re.compile(re.escape(text), re.IGNORECASE)
         # The dotted capital I is the only letter whose small form is longer.
         small = text.replace("\u0130", "\u0131").lower()
+        self.name = plain(small)
+        """A name is stored without JSON's escapes."""
         stored = dumps(small)[1:-1].partition("\\u")[0]
         # A cut takes its separator out, and an n after a backslash looks like the end of a line.
-        stored = re.sub(r"^(?:[ .,;}n]|\\.)+", "", stored)
-        cuts = [cut.start() for cut in re.finditer(r"[ .,;}\\]", stored)]
-        self.stored = stored[: cuts[_CUTS_FOLLOWED]] if len(cuts) > _CUTS_FOLLOWED else stored
-        self.beginnings = [stored[:cut] for cut in cuts[:_CUTS_FOLLOWED]]
+        self.stored = re.sub(r"^(?:[ .,;}n]|\\.)+", "", stored)
+        self.beginnings = [self.stored[: cut.start()] for cut in re.finditer(r"[ .,;}\\]", self.stored)]
         """Where a long text is cut inside the phrase, the part before the cut ends with one of these."""
 
-    def like(self, tx: Transaction, column: str, part: str, end: str = "%") -> tuple[str, list[str]]:
-        # SQLite, and PostgreSQL in some locales, know the cases of ASCII alone.
-        cased = {letter for letter in part if not letter.isascii() and letter.upper() != letter}
-        folded = sorted(letter for letter in cased if letter.upper().lower() == letter and letter != _SIGMA)[:8]
-        values = []
-        for letter in folded:
-            column = f"replace({column}, ?, ?)"
-            values += [letter.upper(), letter]
-        unknown = cased.difference(folded)
-        escaped = "".join("_" if char in unknown else char for char in re.sub("([%_!])", r"!\1", part))
-        return f"{column} {tx.like} ? ESCAPE '!'", [*values, f"%{escaped}{end}"]
+    def in_text(self, tx: Transaction) -> _Sql:
+        """True of a text that holds the phrase, or that ends where the phrase was cut. It reads the text once."""
+        endings = [_like(tx, tx.tail("data", 4 * len(part)), part, end="") for part in self.beginnings]
+        whole = _like(tx, "data", self.stored)
+        if len(endings) <= _ENDINGS_TRIED:
+            return _joined("OR", whole, *endings)
+        start = _like(tx, "data", self.beginnings[_ENDINGS_TRIED])
+        later = _joined("AND", start, _joined("OR", whole, *endings[_ENDINGS_TRIED:]))
+        return _joined("OR", later, *endings[:_ENDINGS_TRIED])
 
-    def in_row(self, tx: Transaction, column: str) -> tuple[str, list[str]]:
-        """A row itself is cut only at commas, and a name is stored without JSON's escapes."""
-        return self.like(tx, column, re.split(r"[,}\\]", self.stored)[0])
+    def in_row(self, tx: Transaction, source: _Source) -> _Sql:
+        """True of a row in which the phrase begins."""
+        if source is _NAMES:
+            return _joined("OR", *(_like(tx, column, self.name) for column in _NAME_COLUMNS))
+        whole = _like(tx, source.column, self.stored)
+        start = re.split(r"[,}]", self.stored)[0]
+        if start == self.stored:
+            return whole
+        # A very long row is cut at commas.
+        is_cut = (f"{source.column} {_REFERS}", [])
+        return _joined("AND", _like(tx, source.column, start), _joined("OR", whole, is_cut))
 
     def excerpt(self, candidates: Iterator[str]) -> tuple[str, str, str] | None:
         for text in candidates:
@@ -103,6 +115,31 @@ class _Phrase:
                 before, after = text[max(0, start - _CONTEXT) : start], text[end : end + _CONTEXT]
                 return "…" * (start > _CONTEXT) + before, found[0], after + "…" * (len(text) > end + _CONTEXT)
         return None
+
+
+def _like(tx: Transaction, column: str, part: str, end: str = "%") -> _Sql:
+    # SQLite, and PostgreSQL in some locales, know the cases of ASCII alone.
+    cased = {letter for letter in part if not letter.isascii() and letter.upper() != letter}
+    folded = sorted(letter for letter in cased if letter.upper().lower() == letter and letter != _SIGMA)[:8]
+    values = []
+    for letter in folded:
+        column = f"replace({column}, ?, ?)"
+        values += [letter.upper(), letter]
+    unknown = cased.difference(folded)
+    escaped = "".join("_" if char in unknown else char for char in re.sub("([%_!])", r"!\1", part))
+    return f"{column} {tx.like} ? ESCAPE '!'", [*values, f"%{escaped}{end}"]
+
+
+def _joined(operator: str, *conditions: _Sql) -> _Sql:
+    text = f" {operator} ".join(sql for sql, _ in conditions)
+    return f"({text})", [value for _, values in conditions for value in values]
+
+
+async def runs_named(store: Store, run_id: str, *, scope: AnyScope = ..., limit: int = 30) -> list[Hit]:
+    """The runs with exactly this id, which are found without reading any text."""
+    where = Filter(scope).named("r.run_id", run_id)
+    found = await store._read(lambda tx: reports.summaries(tx, where, None, limit))
+    return [Hit(run, "id", None, ("", run_id, "")) for run in found]
 
 
 async def search(
@@ -124,12 +161,7 @@ async def search(
 
 def _holders(tx: Transaction, phrase: _Phrase) -> set[int] | None:
     """The runs with a long text in which the phrase may begin, or None if that may be any run."""
-    sql, values = phrase.like(tx, "data", phrase.stored)
-    if phrase.beginnings:
-        first, first_values = phrase.like(tx, "data", phrase.beginnings[0])
-        endings = [phrase.like(tx, "data", beginning, end="") for beginning in phrase.beginnings]
-        sql = f"{first} AND ({' OR '.join([sql, *(ending for ending, _ in endings)])})"
-        values = [*first_values, *values, *(value for _, more in endings for value in more)]
+    sql, values = phrase.in_text(tx)
     found = {text_id for (text_id,) in tx.rows(f"SELECT id FROM texts WHERE {sql} LIMIT ?", *values, MANY_TEXTS + 1)}
     if len(found) > MANY_TEXTS:
         return None
@@ -137,7 +169,11 @@ def _holders(tx: Transaction, phrase: _Phrase) -> set[int] | None:
         _add_wholes(tx, phrase, found)
     if not found:
         return set()
-    pages = tx.pages("SELECT name, ids FROM holders WHERE name LIKE 'run %'")
+    sql = "SELECT name, ids FROM holders WHERE name LIKE 'run %'"
+    pages: Iterable[list[Row]] = tx.pages(sql)
+    if len(found) <= _FEW_TEXTS:
+        holds, ids = _joined("OR", *(("ids LIKE ?", [f"%{text_id}%"]) for text_id in found))
+        pages = [tx.rows(f"{sql} AND {holds}", *ids)]
     return {int(name.split()[1]) for page in pages for name, ids in page if not found.isdisjoint(ids.split())}
 
 
@@ -189,8 +225,9 @@ def _next_runs(
 
 def _likely(tx: Transaction, phrase: _Phrase, among: str, values: list[Any]) -> Iterator[int]:
     """The runs whose names or own rows may hold the phrase."""
-    for table, column, condition, _ in (_NAMES, _INPUTS, _ROWS, _MESSAGES):
-        like, patterns = phrase.in_row(tx, column)
+    for source in (_NAMES, _INPUTS, _ROWS, _MESSAGES):
+        table, _, condition, _ = source
+        like, patterns = phrase.in_row(tx, source)
         rows = tx.rows(f"SELECT DISTINCT run FROM {table} WHERE {among} AND {condition} AND {like}", *values, *patterns)
         yield from (number for (number,) in rows)
 
@@ -212,7 +249,7 @@ def _places(tx: Transaction, phrase: _Phrase, number: int) -> Iterator[tuple[str
 def _rows(tx: Transaction, phrase: _Phrase, run: int, source: _Source, key: str) -> Iterator[tuple[Any, Any]]:
     """A few at a time, since a large run's first match is enough."""
     table, column, condition, order = source
-    like, values = phrase.in_row(tx, column)
+    like, values = phrase.in_row(tx, source)
     sql = f"SELECT {order}, {key}, {column} FROM {table} WHERE run = ? AND {condition}"
     sql += f" AND ({column} {_REFERS} OR {like})"
     last: list[Any] = []

@@ -71,6 +71,10 @@ class Transaction(ABC):
     def run_deferred(self) -> None:  # noqa: B027
         """For work that has to read what was deferred."""
 
+    def tail(self, column: str, size: int) -> str:
+        """SQL for the end of a text, with at least its last `size` bytes. SQLite is slow to count characters."""
+        return f"CAST(substr(CAST({column} AS BLOB), -{size}) AS TEXT)"
+
     def new_run_number(self) -> int:
         return int(self.value("SELECT coalesce(max(run), 0) + 1 FROM runs"))
 

@@ -16,7 +16,7 @@ from .._store import LedgerLine, Store, reports, rows, runs, sessions
 from .._store.codec import chat_key, is_name
 from .._store.comparison import Change
 from .._store.reports import AnyScope, Filter
-from .._store.search import search
+from .._store.search import runs_named, search
 from .._store.transaction import Transaction
 from .._values.errors import RunNotFound
 from .._values.rows import StoredRow, row_prefix
@@ -41,6 +41,7 @@ class _Query(BaseModel):
 
 class _Search(_Query):
     q: str
+    by_id: bool = False
     before: int | None = Field(None, ge=0, le=_LARGEST)
 
 
@@ -89,7 +90,11 @@ class Reports:
 
     async def search(self, request: Request) -> Shape:
         query = self._query(request, _Search)
-        hits, before = await search(self._store, query.q, scope=query.scope or ..., before=query.before)
+        scope = query.scope or ...
+        if query.by_id:
+            hits, before = await runs_named(self._store, query.q, scope=scope), None
+        else:
+            hits, before = await search(self._store, query.q, scope=scope, before=query.before)
         return {"hits": [asdict(hit) for hit in hits], "before": before}
 
     async def session(self, request: Request) -> Shape:

@@ -5,7 +5,7 @@ import pytest
 
 import agentflow
 from agentflow._store import search as searching
-from agentflow._store.search import search
+from agentflow._store.search import runs_named, search
 from tests.support.lab import entry, tool_calls
 
 pytestmark = pytest.mark.anyio
@@ -57,6 +57,33 @@ async def test_each_place_is_searched_and_nothing_else(lab, where):
         assert hit.excerpt == ("Take ", "a coat", ".")
         with pytest.raises(agentflow.ConfigError, match="1 to 200 characters, not 201"):
             await search(store, "x" * 201)
+
+
+async def test_runs_that_only_begin_like_the_phrase_are_not_read(lab, where, monkeypatch):
+    read, places = [], searching._places
+    monkeypatch.setattr(searching, "_places", lambda *arguments: read.append(arguments) or places(*arguments))
+    async with agentflow.Store(where) as store:
+        for number in range(6):
+            text = "pad " * (150 * (number % 2)) + f"Hello, thank you for your order, which is number {number}."
+            await say(lab, store, f"r{number}", text)
+        for number in (2, 3):
+            phrase = f"hello, thank you for your order, which is number {number}"
+            assert await found(store, phrase) == [(f"r{number}", "message", "0")]
+    assert len(read) == 2
+
+
+async def test_a_phrase_is_found_across_each_cut_of_a_very_long_row(lab, where):
+    @agentflow.flow
+    async def keep(notes: list[str]) -> None:
+        pass
+
+    notes = [f"a{number}, b c d e f, g{number}" for number in range(300)]
+    async with agentflow.Store(where) as store:
+        await keep.a_run({"notes": notes}, store=store, run_id="notes", scope="acme")
+        for note in notes[:40]:
+            assert await found(store, note) == [("notes", "input", None)], note
+        assert [hit.run.scope for hit in await runs_named(store, "notes")] == ["acme"]
+        assert await runs_named(store, "note") == await runs_named(store, "notes", scope="globex") == []
 
 
 @pytest.mark.parametrize("many_texts", [5000, 0])

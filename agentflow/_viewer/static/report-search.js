@@ -18,16 +18,24 @@ export const search = {
     return form(link, box, h("button.button.primary", "Search"));
   },
 
-  /** The server searches for a short time at once, so that a search ends when its reader leaves. */
-  async load({ q, scope, before }) {
+  /**
+   * A run with exactly this id comes first, and at once. For the rest, the server searches for a short time in each
+   * request, so that a search ends when its reader leaves.
+   */
+  async load({ q, scope, before }, drawEarly) {
     if (!q) return null;
-    let found = { before };
-    do found = await request("search", { q, scope, before: found.before });
-    while (!found.hits.length && found.before !== null && reportQuery().q === q);
-    return found;
+    const { hits: named } = await request("search", { q, scope, by_id: true });
+    const first = before ? [] : named;
+    drawEarly({ hits: first, isSearching: true });
+    const isNew = ({ run }) => !named.some((one) => one.run.cursor === run.cursor);
+    let hits;
+    do ({ hits, before } = await request("search", { q, scope, before }));
+    while (!hits.some(isNew) && before !== null && reportQuery().q === q);
+    return { hits: [...first, ...hits.filter(isNew)], before };
   },
 
-  draw({ hits, before }, query) {
+  draw({ hits, before, isSearching }, query) {
+    if (isSearching) return [hits.length > 0 && h("ol.hits", hits.map(hit)), h("p.none", "Searching…")];
     const where = query.before ? "No older run" : "No run";
     return [
       hits.length ? h("ol.hits", hits.map(hit)) : h("p.none", `${where} holds “${query.q}”.`),

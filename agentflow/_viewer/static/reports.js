@@ -49,21 +49,23 @@ export class Reports {
     controls()[focused]?.focus();
     this.element.parentElement?.scrollTo(0, 0);
     let drawn;
+    const draw = (data) => {
+      // Drawing the same data again would take the reader's selection and focus away.
+      const text = JSON.stringify(data ?? null);
+      if (text === drawn) return;
+      drawn = text;
+      fill(body, data?.refusal ? h("p.banner", { role: "alert" }, data.refusal) : data && report.draw(data, query));
+    };
     return poll(async () => {
       let data;
       try {
-        data = await report.load(query);
+        data = await report.load(query, draw);
       } catch (error) {
         if (!(error.status < 500)) throw error;
         data = { refusal: error.message };
       }
-      // Drawing the same data again would take the reader's selection and focus away.
-      const text = JSON.stringify(data ?? null);
-      if (text !== drawn) {
-        drawn = text;
-        fill(body, data?.refusal ? h("p.banner", { role: "alert" }, data.refusal) : data && report.draw(data, query));
-        body.ariaBusy = "false";
-      }
+      draw(data);
+      body.ariaBusy = "false";
       return (!data?.refusal && report.refreshAfter?.(data)) || NEVER;
     });
   }
