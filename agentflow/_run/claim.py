@@ -1,7 +1,8 @@
-"""Taking a run in a store: as a new one, or where an earlier attempt left it."""
+"""Taking a run in a store, on either engine: as a new one, or where an earlier attempt left it."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
@@ -9,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from .._console import Console
 from .._queue.graph import Mode
 from .._queue.options import Options
 from .._queue.plan import Plan
+from .._replay.errors import described
 from .._state.budget import Account
 from .._state.history import Private
-from .._state.run import Run
+from .._state.run import Host, Run
 from .._state.user_values import fingerprint
 from .._values.budget import Budget
 from .._values.errors import AgentflowError, ConfigError, RunBusy, RunCancelled, RunChanged
-from .._values.events import RunResumed, RunStarted
+from .._values.events import BaseEvent, RunResumed, RunStarted
 from .._values.records import BATCHES_ID, PlannedChat, RecordedChat, RunLog, RunSpec
 
 if TYPE_CHECKING:
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
 
 READER_PATIENCE = 10.0
 _KINDS = {"chain": "a queue", "graph": "a queue", "flow": "a flow", "batch": "a batch"}
+
+logger = logging.getLogger("agentflow")
 
 
 async def claim(
@@ -42,6 +47,33 @@ async def claim(
     if spec.inputs is not None and run.host is None:  # A Runtime's run always gets its stored inputs.
         run.inputs_fingerprint = fingerprint(spec.inputs)
     log = (run.host and run.host.log) or await _claimed(store, spec, unattended=run.host is not None)
+    return await _begin(run, log, plan, spec, replan, run.post)
+
+
+async def hand_over(store: Store, options: Options, plan: Plan, spec: RunSpec, engine: str) -> None:
+    """Begin an attempt, and leave its chats for that engine's workers to claim. Raises `RunBusy` if none is due."""
+    from .._store import claim_run
+
+    run = Run(options, Console(), Host(spec.flow or "", lambda _: None))
+    log = await claim_run(store, spec, unattended=True, engine=engine)
+    # Tracers are not told of the start, since the run may end in another process.
+    await _begin(run, log, plan, spec, lambda _: plan, log.post)
+    await log.release(None)
+
+
+async def give_up(store: Store, spec: RunSpec, error: BaseException, engine: str) -> None:
+    """End a run that cannot be taken up, which would otherwise be tried for ever. It can still be resumed."""
+    from .._store import claim_run
+
+    with suppress(RunBusy), anyio.CancelScope(shield=True):
+        log = await claim_run(store, spec, unattended=True, engine=engine)
+        await log.release("failed", described(error))
+        logger.error("Run %r cannot go on.", spec.run_id, exc_info=error)
+
+
+async def _begin(
+    run: Run, log: RunLog, plan: Plan, spec: RunSpec, replan: Callable[[Mode], Plan], post: Callable[[BaseEvent], None]
+) -> Plan:
     run.attach(log)
     try:
         # A turn that a tool of this very session starts would wait for ever.
@@ -57,7 +89,7 @@ async def claim(
                 raise RunChanged(f"Run {run.id!r} is a run of {was}. Use another run id.", field="flow")
             if log.earlier.mode != plan.graph.mode:
                 plan = replan(log.earlier.mode)
-                spec = spec_of(run, plan, source)
+                spec = spec_of(run, plan, spec.source)
             await _take_up(run, log, log.earlier, spec)
         if run.options.session is not None:
             run.beginning = Private(await log.session())
@@ -65,7 +97,7 @@ async def claim(
             started = RunStarted(run_id=run.id, chats=len(plan.entries))
             if log.last_seq and run.feed is not None:
                 run.feed.put(started)  # this caller has not heard the first attempt's
-            run.post(RunResumed() if log.last_seq else started)
+            post(RunResumed() if log.last_seq else started)
     except BaseException as error:
         is_cancelled = not isinstance(error, Exception) and run.is_new and run.host is None
         is_cancelled |= isinstance(error, RunCancelled)

@@ -11,11 +11,12 @@ import anyio
 
 from .._queue.scheduler import Suspended
 from .._replay.errors import described
+from .._run.claim import give_up
 from .._run.execute import Job, execute
 from .._state.pacing import take_turn
 from .._state.run import Host
-from .._store import claim_run, control
-from .._store.runs import TAKEOVERS
+from .._store import control
+from .._store.runs import LOCAL, TAKEOVERS
 from .._values.errors import AgentflowError, RunBusy, RunCancelled, StoreError
 from .._values.events import BaseEvent
 from .._values.records import RunLog, RunSpec
@@ -111,11 +112,7 @@ class RunAttempt:
             self._channel.outcome = (self._ending, outcome)
 
     async def give_up(self, error: BaseException) -> None:
-        """End a run that cannot be taken up, which would otherwise be tried for ever. It can still be resumed."""
-        with suppress(RunBusy), anyio.CancelScope(shield=True):
-            log = await claim_run(self._setup.store, self.spec, unattended=True)
-            await log.release("failed", described(error))
-            logger.error("Run %r cannot go on.", self.spec.run_id, exc_info=error)
+        await give_up(self._setup.store, self.spec, error, LOCAL)
 
     def _on_event(self, event: BaseEvent) -> None:
         self.has_begun = True

@@ -28,7 +28,8 @@ class Claim:
 
     run: Run
 
-    def __init__(self, *, is_share: bool = False) -> None:
+    def __init__(self, *, is_share: bool = False, engine: str = runs.LOCAL) -> None:
+        self.engine = engine
         self.token = os.urandom(8).hex()
         self.chat = self.token if is_share else WHOLE_RUN
         """Its name among the run's claims. The chats of a share are rows of `claimed_chats`."""
@@ -91,7 +92,7 @@ def take_run(tx: Transaction, owner: str, claim: Claim, spec: RunSpec, unattende
     run = runs.find(tx, spec.run_id, spec.scope)
     if unattended and (run is None or not _can_go_on(tx, run)):
         raise RunBusy(f"Run {spec.run_id!r} no longer needs an owner.")
-    taken = Taken(runs.create(tx, spec, "running")) if run is None else _take_over(tx, run, spec)
+    taken = Taken(runs.create(tx, spec, "running")) if run is None else _take_over(tx, run, spec, claim.engine)
     _hold(tx, owner, claim, taken.run)
     if taken.earlier is not None and not taken.last_seq:
         taken = taken._replace(run=runs.pin_session(tx, taken.run))
@@ -100,22 +101,23 @@ def take_run(tx: Transaction, owner: str, claim: Claim, spec: RunSpec, unattende
 
 def _can_go_on(tx: Transaction, run: Run) -> bool:
     is_due = run.state == "waiting" and run.wake_at is not None and run.wake_at <= tx.now
-    return (is_due or run.state in ("queued", "running")) and not runs.is_behind(tx, run)
+    is_stopping = run.error is not None
+    return (is_due or run.state in ("queued", "running")) and not is_stopping and not runs.is_behind(tx, run)
 
 
-def _take_over(tx: Transaction, run: Run, spec: RunSpec) -> Taken:
-    if run.engine != runs.LOCAL and run.state not in runs.ENDED:
+def _take_over(tx: Transaction, run: Run, spec: RunSpec, engine: str) -> Taken:
+    if run.engine != engine and run.state not in runs.ENDED:
         raise RunBusy(f"Run {run.run_id!r} belongs to the {run.engine} engine.")
     if runs.is_owned(tx, run):
         raise RunBusy(f"Run {run.run_id!r} is being run by another caller. Wait for it to end, or use another run id.")
     status, last_seq = runs.status_of(tx, run), runs.last_seq(tx, run.number)
-    if run.state == "running" and run.flow is not None:
+    if run.state == "running" and run.flow is not None and engine == runs.LOCAL:
         takeovers = {"after_crashes": crashes_in_a_row(tx, run), "progress": _progress(tx, run)}
         runs.set_options(tx, run, runs.options_of(tx, run) | {runs.TAKEOVERS: takeovers})
     evict_all(tx, run)
     owners.forget_the_dead(tx)
     if run.state == "queued" and last_seq == 0 and (run.flow, run.session) == (spec.flow, spec.session):
-        runs.restart(tx, run, spec)
+        runs.restart(tx, run, spec, engine)
         return Taken(runs.pin_session(tx, run))
     return Taken(run, runs.spec_of(tx, run), status, last_seq)
 

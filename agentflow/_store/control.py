@@ -14,7 +14,7 @@ import anyio
 
 from .._values.approvals import HOW_TO_ANSWER, UnclearAnswer, clear_answer
 from .._values.errors import ConfigError, RunBusy, RunNotFound
-from .._values.events import Event, Question, QuestionAsked, RunResumed, RunStarted
+from .._values.events import Event, Question, QuestionAsked
 from .._values.records import RecordedChat, RunSpec
 from .._values.results import ChatId, ChatStatus, RunStatus
 from . import chats, claims, reports, runs
@@ -289,25 +289,3 @@ def _laid_over(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any
     """A budget changes only the caps that it names."""
     caps = {name: cap for name, cap in options.get("budget", {}).items() if cap is not None}
     return stored | options | {"budget": (stored.get("budget") or {}) | caps or None}
-
-
-async def mark_running(store: Store, run_id: str, scope: str | None) -> bool:
-    """For an engine that claims chats: start a queued or waiting run, with its event.
-
-    False if it has ended, or waits for its turn in its session.
-    """
-
-    def mark(tx: Transaction) -> bool:
-        run = runs.get(tx, run_id, scope)
-        if runs.is_behind(tx, run):
-            return False
-        if run.state in ("queued", "waiting"):
-            tx.execute("UPDATE runs SET state = 'running', wake_at = NULL WHERE run = ?", run.number)
-            if runs.last_seq(tx, run.number):
-                runs.append(tx, run, RunResumed())
-            else:
-                runs.pin_session(tx, run)
-                runs.append(tx, run, RunStarted(chats=tx.value("SELECT chats FROM runs WHERE run = ?", run.number)))
-        return run.state not in runs.ENDED
-
-    return await store._write(mark)

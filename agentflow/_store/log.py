@@ -50,13 +50,13 @@ _UNCHANGING = frozenset({Charge, CallCost, ChatStarted, ChatEnded})
 _WITHOUT_JSON = frozenset({Forget, Place, Reclaim})
 
 
-async def claim_run(store: Store, spec: RunSpec, *, unattended: bool = False) -> RunLog:
+async def claim_run(store: Store, spec: RunSpec, *, unattended: bool = False, engine: str = runs.LOCAL) -> RunLog:
     """Create the run, or take over an earlier one. Raises `RunBusy` while a living owner has it.
 
     A queued run that never started counts as new. With `unattended`, only a run that `control.claimable` would
     still list is taken, so that one that ended or was cancelled meanwhile stays so.
     """
-    claim = Claim()
+    claim = Claim(engine=engine)
     return await _claim(store, claim, lambda tx, owner: claims.take_run(tx, owner, claim, spec, unattended))
 
 
@@ -174,7 +174,7 @@ class Log:
 
     async def begin(self, spec: RunSpec) -> None:
         if self._claim.chat == WHOLE_RUN:
-            await self._fenced(lambda tx, run: runs.restart(tx, run, spec))
+            await self._fenced(lambda tx, run: runs.restart(tx, run, spec, self._claim.engine))
 
     def holds(self, chat_id: ChatId) -> bool:
         return chat_key(chat_id) in self._may_have_a_record

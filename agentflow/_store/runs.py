@@ -129,12 +129,12 @@ def pin_session(tx: Transaction, run: Run) -> Run:
     return run._replace(session_version=version)
 
 
-def restart(tx: Transaction, run: Run, spec: RunSpec) -> None:
+def restart(tx: Transaction, run: Run, spec: RunSpec, engine: str) -> None:
     """Its flow, session, overrides and takeovers stay as they were."""
     kept = {name: value for name, value in options_of(tx, run).items() if name in (OVERRIDES, TAKEOVERS)}
     spec = replace(spec, options=spec.options | kept)
     sql = "UPDATE runs SET state = 'running', engine = ?, error = NULL, wake_at = NULL, chats = ? WHERE run = ?"
-    tx.execute(sql, LOCAL, len(spec.chats) + len(added_chats(tx, run)), run.number)
+    tx.execute(sql, engine, len(spec.chats) + len(added_chats(tx, run)), run.number)
     _write_spec(tx, run, spec)
 
 

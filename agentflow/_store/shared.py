@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from .._values.events import ChatEnded, MessageSent, RunWaiting
-from .._values.records import ChatRecord, RunSpec
+from .._values.records import ChatRecord
 from .._values.results import ChatId, RunStatus
 from . import chats, claims, rows, runs, sessions, texts
 from .codec import chat_key, event_from, loads, plain
@@ -88,18 +88,15 @@ async def idle(store: Store, engine: str, seconds: float) -> list[Key]:
     return await store._read(idle)
 
 
-async def is_due(store: Store, run_id: str, scope: str | None) -> bool:
-    """False if it has ended, or waits for answers that have not come."""
+async def cursor(store: Store, run_id: str, scope: str | None, engine: str) -> Cursor | None:
+    """Where the run stands. None unless it has begun on this engine, and neither waits nor has ended."""
 
-    def is_due(tx: Transaction) -> bool:
+    def cursor(tx: Transaction) -> Cursor | None:
         run = runs.get(tx, run_id, scope)
-        return run.state in ("queued", "running") or (run.wake_at is not None and run.wake_at <= tx.now)
+        seq = runs.last_seq(tx, run.number)
+        return Cursor(seq, tx.now) if seq and (run.state, run.engine) == ("running", engine) else None
 
-    return await store._read(is_due)
-
-
-async def cursor(store: Store, run_id: str, scope: str | None) -> Cursor:
-    return await store._read(lambda tx: Cursor(runs.last_seq(tx, runs.get(tx, run_id, scope).number), tx.now))
+    return await store._read(cursor)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,14 +116,6 @@ class StoredAttempt:
             return None if run is None or run.cancelling or run.error else runs.last_seq(tx, run.number)
 
         return await self.store._read(goes_on)
-
-    async def replan(self, spec: RunSpec) -> None:
-        def replan(tx: Transaction) -> None:
-            if run := self._running(tx):
-                runs.restart(tx, run, spec)
-                tx.execute("UPDATE runs SET engine = ? WHERE run = ?", run.engine, run.number)
-
-        await self.store._write(replan)
 
     async def stop(self, error: str) -> bool:
         """Give the reason why the run is to end. False if it has one, or is being cancelled."""

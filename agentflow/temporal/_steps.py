@@ -1,10 +1,10 @@
-"""The workflow's own dealings with the store: beginning an attempt, reading its answers, and ending it."""
+"""The workflow's own steps. They give it what it has to know of the store, and pass its decisions on to the store."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from temporalio import activity
@@ -13,14 +13,16 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from .._queue.batch import Batch
 from .._queue.options import MOST_CHATS_BY_DEFAULT
 from .._replay.errors import described, error_from
+from .._run.claim import give_up, hand_over
 from .._run.execute import status_after
 from .._store import Store, control, shared
+from .._store.runs import ENDED
 from .._values.errors import RunBusy, RunNotFound, StoreError
 from .._values.results import RunStatus
 from .._values.rows import row_prefix
 from . import _payloads as payloads
 from ._payloads import AttemptId, Board, News
-from ._plans import Planned, Plans
+from ._plans import Plans
 
 MOST_AT_ONCE = 1000
 """Of one run's chats. Each may be a share of its own, and Temporal refuses more than 2,000 pending activities."""
@@ -61,28 +63,30 @@ class Steps:
             except RunNotFound:
                 logger.warning("Run %r is not in this worker's store, %s.", attempt.run_id, self._store)
                 return None
-            if before.engine != self._mark or not await shared.is_due(*where) or not await control.mark_running(*where):
+            if before.engine != self._mark or before.status in ENDED:
                 return None
-            cursor = await shared.cursor(*where)
-            attempt = replace(attempt, since=cursor.seq)
             try:
-                return await self._board(attempt, before, cursor)
+                return await self._board(attempt, before)
             except StoreError:
                 raise
             except Exception as error:
-                logger.error("Run %r cannot go on: %s", attempt.run_id, described(error))
-                await in_store(self._store, attempt).stop(described(error))
-                await in_store(self._store, attempt).finish(_status_after, is_complete=False)
-                return None
+                await give_up(self._store, await control.spec(*where), error, self._mark)
+        await self.finish(replace(attempt, since=before.last_seq), is_complete=False)  # It may have been stopping.
+        return None
 
-    async def _board(self, attempt: AttemptId, before: control.State, cursor: shared.Cursor) -> Board:
+    async def _board(self, attempt: AttemptId, before: control.State) -> Board | None:
         planned = await self._plans.of(attempt)
-        options = planned.job.options
-        graph = payloads.pack_graph(planned.own)
+        options, graph = planned.job.options, payloads.pack_graph(planned.own)
         if planned.difference is not None:
-            await self._adopt_version(attempt, planned, is_new=not before.last_seq)
-        elif any(planned.stored.options.get(name) != value for name, value in options.stored().items()):
-            await in_store(self._store, attempt).replan(planned.own)  # readers go by the stored options
+            self._plans.forget(attempt)  # The store is about to get this worker's version.
+            if options.on_change == "raise" and not before.last_seq:
+                raise planned.changed()
+        with suppress(RunBusy):  # The run is not due, or has begun in a workflow that was lost.
+            await hand_over(self._store, options, planned.plan, planned.own, self._mark)
+        cursor = await shared.cursor(self._store, attempt.run_id, attempt.scope, self._mark)
+        if cursor is None:
+            return None
+        attempt = replace(attempt, since=cursor.seq)
         done: list[int] = []
         # A resumed or changed run replays its finished chats, to find what differs from their record.
         # In store format 1, a session was saved only when its run ended, so finished chats may have a turn to add.
@@ -92,13 +96,6 @@ class Steps:
             done = [chat for chat, chat_id in enumerate(ids) if outcomes.get(chat_id, ("",))[0] == "done"]
         limit = min(options.max_concurrency or MOST_CHATS_BY_DEFAULT, MOST_AT_ONCE)
         return Board(attempt, graph, limit, cursor, payloads.pack_states({}), payloads.pack(done))
-
-    async def _adopt_version(self, attempt: AttemptId, planned: Planned, *, is_new: bool) -> None:
-        lacks_chats = not {chat.chat_id for chat in planned.stored.chats}.issubset(planned.plan.graph.ids)
-        if planned.job.options.on_change == "raise" and (is_new or lacks_chats):
-            raise planned.changed()
-        await in_store(self._store, attempt).replan(planned.own)
-        self._plans.forget(attempt)
 
     @activity.defn(name=payloads.NEWS)
     async def news(self, attempt: AttemptId, cursor: tuple[int, float], park: bool) -> News | None:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, closing
 from agentflow import Question, Usage
 from agentflow._store import claim_run, control
 from agentflow._values.budget import Quote
-from agentflow._values.events import MessageSent
+from agentflow._values.events import MessageSent, RunResumed, RunStarted
 from agentflow._values.records import Charge, Effect, PlannedChat, RunSpec
 
 ONE_DOLLAR = Quote(10, 5, lambda prompt, completion: 1.0)
@@ -82,3 +82,11 @@ def sql(where, statement):
             return cursor.fetchall() if cursor.description else []
     with closing(sqlite3.connect(where, isolation_level=None)) as connection:
         return connection.execute(statement).fetchall()
+
+
+async def begin_on(store, engine, run):
+    """Begin a queued run, and leave its chats for that engine's workers to claim."""
+    log = await claim_run(store, run, unattended=True, engine=engine)
+    await log.begin(run)
+    log.post(RunResumed() if log.last_seq else RunStarted(chats=len(run.chats)))
+    await log.release(None)

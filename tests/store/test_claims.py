@@ -9,6 +9,7 @@ from agentflow import RunBusy, RunCancelled, RunNotFound, Store
 from agentflow._store import claim_chats, claim_run, control, owners
 from agentflow._store.writer import Writer
 from tests.store.samples import (
+    begin_on,
     charge,
     finished,
     line_from,
@@ -199,7 +200,7 @@ async def test_several_processes_create_and_share_one_store(where, program):
 
 async def test_chats_are_claimed_one_by_one_and_share_the_numbering(store):
     await control.create(store, spec(chats=(1, "1")), engine="temporal")
-    await control.mark_running(store, "r", None)
+    await begin_on(store, "temporal", spec(chats=(1, "1")))
     one, other = await claim_chats(store, "r", None, [[1]]), await claim_chats(store, "r", None, [["1"]])
     for attempt in (lambda: claim_chats(store, "r", None, [[1]]), lambda: claim_run(store, spec())):
         with pytest.raises(RunBusy):

@@ -4,15 +4,15 @@ from agentflow import ChatResult, RunBusy
 from agentflow._store import claim_chats, control, shared
 from agentflow._values.records import ChatRecord
 from agentflow.temporal._steps import _status_after
-from tests.store.samples import question, said, spec, types
+from tests.store.samples import begin_on, question, said, spec, types
 
 pytestmark = pytest.mark.anyio
 
 
 async def begun(store):
     await control.create(store, spec(), engine="remote")
-    assert [await control.mark_running(store, "r", None) for _ in range(2)] == [True, True]
-    cursor = await shared.cursor(store, "r", None)
+    await begin_on(store, "remote", spec())
+    cursor = await shared.cursor(store, "r", None, "remote")
     return shared.StoredAttempt(store, "r", None, cursor.seq), cursor
 
 
@@ -31,7 +31,7 @@ async def test_an_answer_is_news_once_whether_the_run_works_or_waits(store):
     chats, cursor = await attempt.news(cursor, park=True)
     assert (chats, await due(store)) == ([1], [])
     assert [await attempt.news(cursor, park=True) for _ in range(2)] == [None, None]
-    assert (await control.status(store, "r", None), await shared.is_due(store, "r", None)) == ("waiting", False)
+    assert (await control.status(store, "r", None), await due(store)) == ("waiting", [])
     await control.answer(store, "r", None, "second", "yes")
     assert await due(store) == [("r", None)]
     assert await types(store) == ["run_started", "question", "question", "answer", "run_waiting", "answer"]
@@ -49,7 +49,7 @@ async def test_finishing_can_be_repeated_and_fences_off_a_chat(store):
         await attempt.finish(_status_after, is_complete=True)
     with pytest.raises(RunBusy):
         await log.release(None)
-    assert not await control.mark_running(store, "r", None)
+    assert await shared.cursor(store, "r", None, "remote") is None
     assert await types(store) == ["run_started", "message", "run_ended"]
     assert await control.outcomes(store, "r", None) == {1: ("done", "max_turns")}
     assert [record.histories for record in (await attempt.records([1, 2])).values()] == [histories]
@@ -58,6 +58,8 @@ async def test_finishing_can_be_repeated_and_fences_off_a_chat(store):
 async def test_the_first_error_stands_and_an_attempt_has_no_say_in_the_next(store):
     old, cursor = await begun(store)
     assert [await old.stop(error) for error in ("BudgetExceeded: none left", "ValueError: later")] == [True, False]
+    with pytest.raises(RunBusy):  # A new attempt would forget why the run is to end.
+        await begin_on(store, "remote", spec())
     await old.finish(_status_after, is_complete=True)
     assert await control.status(store, "r", None) == "over_budget"
     await control.reopen(store, "r", None)

@@ -8,6 +8,7 @@ from agentflow import current_chat
 from agentflow._queue.graph import Graph, Progress
 from agentflow._store import control
 from agentflow.temporal import _payloads as payloads
+from tests.store.samples import begin_on
 from tests.support.lab import entry, eventually
 from tests.temporal.servers import Gate
 from tests.temporal.test_workflow import histories
@@ -115,6 +116,6 @@ async def test_a_workflow_of_the_first_release_gives_way_to_a_new_one(lab, make_
         with monkeypatch.context() as earlier:
             earlier.setattr(payloads, "WORKFLOW", payloads.EARLIER_WORKFLOW)
             run = await service.start("f", run_id="r")
-        await control.mark_running(service.store, "r", None)
+        await begin_on(service.store, service._engine._mark, await control.spec(service.store, "r", None))
         async with make_runtime(flows):
             assert (await run.result())[0].summary == "bot(hi)"
