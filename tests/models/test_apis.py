@@ -4,9 +4,17 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel, Field, create_model
 
-from agentflow._values.errors import ModelRefusal
-from agentflow._values.usage import Usage
-from tests.models.calling import ADD, HI, Watcher, ask, error, with_results
+from agentflow import ModelRefusal, Usage
+from tests.models.calling import (
+    ADD,
+    HI,
+    Watcher,
+    ask,
+    ask_twice,
+    error,
+    new_model,
+    reserved,
+)
 from tests.models.vendors import ALL, NATIVE_APIS, Broken, Raw, Said, Vendor
 
 pytestmark = pytest.mark.anyio
@@ -27,23 +35,25 @@ class Tree(BaseModel):
 @streamed
 @pytest.mark.parametrize("name", ALL)
 async def test_text_and_usage(name, stream):
-    watcher, text = Watcher(stream), "naïve \u2028 line\n🙂"
+    watcher, text = Watcher(), "naïve \u2028 line\n🙂"
     with Vendor(name, text) as vendor:
-        reply = await ask(vendor.config(), watcher=watcher)
+        reply = await ask(vendor.config(stream=stream), on_event=watcher)
     assert reply.message == {"role": "assistant", "content": text}
     assert reply.usage == Usage(vendor.model, 100, 10, 0.12, cache_read_tokens=30, reasoning_tokens=4)
-    assert (reply.finish_reason, reply.response_id, watcher.log) == ("stop", "reply-1", ["starting", "succeeded"])
+    assert (reply.finish_reason, reply.response_id, len(watcher.costs), watcher.delays) == ("stop", "reply-1", 1, [])
     assert ("".join(watcher.tokens), len(watcher.tokens) > 1) == ((text, True) if stream else ("", False))
 
 
 @streamed
 @pytest.mark.parametrize("name", ALL)
 async def test_a_tool_loop_returns_reasoning_to_its_maker(name, stream):
+    def as_if_stored(call):
+        made.update(vendor.signatures)
+        call.messages = json.loads(json.dumps(call.messages))
+
+    made = set()
     with Vendor(name, TWO_CALLS) as vendor:
-        reply = await ask(vendor.config(stream=stream), tools=[ADD])
-        made = set(vendor.signatures)
-        reply.native = json.loads(json.dumps(reply.native))
-        await ask(vendor.config(stream=stream), with_results(HI, reply), tools=[ADD])
+        reply, _ = await ask_twice(vendor.config(stream=stream), tools=[ADD], before_next=as_if_stored)
     calls = [call["function"] for call in reply.message["tool_calls"]]
     assert [(call["name"], json.loads(call["arguments"])) for call in calls] == TWO_CALLS.calls
     assert (reply.message["content"], reply.finish_reason) == ("Adding.", "tool_calls")
@@ -59,7 +69,7 @@ async def test_failover_in_a_tool_loop_leaves_the_reasoning_behind(first, second
     with Vendor(first, TWO_CALLS, error(401)) as one, Vendor(second, "done") as other:
         other.model += "-b"
         configs = [one.config(), other.config(**thinking)]
-        reply = await ask(configs, with_results(HI, await ask(configs, tools=[ADD])), tools=[ADD])
+        _, reply = await ask_twice(configs, tools=[ADD])
     assert (reply.message["content"], reply.config_index, other.seen[0].results) == ("done", 1, ["3", "3"])
     assert one.signatures and not any(signature in other.seen[0].text for signature in one.signatures)
 
@@ -67,7 +77,7 @@ async def test_failover_in_a_tool_loop_leaves_the_reasoning_behind(first, second
 async def test_anthropic_thinks_through_its_own_tool_loop():
     with Vendor("anthropic", TWO_CALLS) as vendor:
         config = vendor.config(thinking={"type": "enabled", "budget_tokens": 5000})
-        await ask(config, with_results(HI, await ask(config, tools=[ADD])), tools=[ADD])
+        await ask_twice(config, tools=[ADD])
     assert [(seen.body["max_tokens"], "thinking" in seen.body) for seen in vendor.seen] == [(64_000, True)] * 2
 
 
@@ -79,17 +89,17 @@ async def test_truncation_and_refusal(name, stream):
         config = vendor.config(stream=stream, max_tokens=20)
         assert (await ask(config)).finish_reason == "length"
         with pytest.raises(ModelRefusal, match="req-77"):
-            await ask([config, config], watcher=watcher)
-    assert watcher.log == ["starting", "succeeded"]
+            await ask([config, config], on_event=watcher)
+    assert (len(watcher.costs), watcher.delays, len(vendor.seen)) == (1, [], 2)
 
 
 @pytest.mark.parametrize("name", ALL)
-@pytest.mark.parametrize("way", ["schema", "class", "dict"])
+@pytest.mark.parametrize("way", ["type", "class", "dict"])
 async def test_structured_output(name, way):
     schema = Point.model_json_schema()
     wire = {"type": "json_schema", "json_schema": {"name": "point", "schema": schema}}
-    asked = {"schema": {"schema": schema}, "class": {"response_format": Point}, "dict": {"response_format": wire}}
-    with Vendor(name) as vendor:
+    asked = {"type": {"output_type": Point}, "class": {"response_format": Point}, "dict": {"response_format": wire}}
+    with Vendor(name, '{"x": 1}') as vendor:
         await ask(vendor.config(), **asked[way])
     [seen] = vendor.seen
     described = ("responses", "anthropic", "deepseek", "cohere", "ollama", "vllm", "llama.cpp")
@@ -98,11 +108,12 @@ async def test_structured_output(name, way):
 
 
 async def test_a_schema_that_cannot_be_enforced_goes_in_the_prompt():
-    with Vendor("anthropic") as anthropic, Vendor("groq") as groq, Vendor("openai") as openai:
-        await ask(anthropic.config(), schema=Tree.model_json_schema())
-        await ask(groq.config(), schema=Tree.model_json_schema(), tools=[ADD])
-        await ask(openai.config(), schema=Tree.model_json_schema())
-        await ask(openai.config(), schema={"type": "object", "additionalProperties": {"type": "integer"}})
+    leaf = '{"children": []}'
+    with Vendor("anthropic", leaf) as anthropic, Vendor("groq", leaf) as groq, Vendor("openai", leaf, "{}") as openai:
+        await ask(anthropic.config(), output_type=Tree)
+        await ask(groq.config(), output_type=Tree, tools=[ADD])
+        await ask(openai.config(), output_type=Tree)
+        await ask(openai.config(), output_type=dict[str, int])
     assert all(seen.schema is None and "children" in seen.text for seen in anthropic.seen + groq.seen)
     assert [seen.body["response_format"]["json_schema"]["strict"] for seen in openai.seen] == [True, False]
     assert openai.seen[0].schema["type"] == "object"
@@ -112,11 +123,11 @@ async def test_a_schema_that_cannot_be_enforced_goes_in_the_prompt():
 async def test_images(name):
     urls = [f"data:image/png;base64,{PIXEL}", "https://pictures.invalid/cat.png"]
     content = [{"type": "text", "text": "What?"}, *({"type": "image_url", "image_url": {"url": url}} for url in urls)]
-    watcher = Watcher()
+    messages = [{"role": "user", "content": content}]
     with Vendor(name) as vendor:
-        await ask(vendor.config(), [{"role": "user", "content": content}], watcher)
+        await ask(vendor.config(), messages)
     assert all(part in vendor.seen[0].text for part in (PIXEL, "image/png", urls[1], "What?"))
-    assert watcher.quotes[0].input_tokens > 1445
+    assert await reserved(vendor.config(max_tokens=1), messages) > 1446
 
 
 @pytest.mark.parametrize(
@@ -155,11 +166,11 @@ async def test_the_old_functions_key_works_everywhere(name):
 
 
 async def test_a_reasoning_model_warns_once_of_a_dropped_parameter():
-    with Vendor("openai", model="o3") as vendor:
+    with Vendor("openai", model=new_model("o3")) as vendor:
         with pytest.warns(UserWarning, match="`temperature`"):
             await ask(vendor.config(temperature=0, max_tokens=9))
         await ask(vendor.config(temperature=0, max_tokens=9))
-    assert vendor.seen[1].body == {"model": "o3", "messages": HI, "stream": False, "max_completion_tokens": 9}
+    assert vendor.seen[1].body == {"model": vendor.model, "messages": HI, "stream": False, "max_completion_tokens": 9}
 
 
 @pytest.mark.parametrize(
@@ -182,7 +193,7 @@ async def test_responses_is_chosen_where_a_model_needs_it(model, options, api):
 async def test_hide_tools():
     with Vendor("ollama", TWO_CALLS) as vendor:
         config = vendor.config(hide_tools="if_any_run")
-        await ask(config, with_results(HI, await ask(config, tools=[ADD])), tools=[ADD])
+        await ask_twice(config, tools=[ADD])
     assert [seen.tools for seen in vendor.seen] == [["add"], []]
 
 
@@ -206,7 +217,7 @@ async def test_cost_follows_the_price_list_for_cached_and_written_tokens(name):
 
 
 async def test_a_deployment_is_priced_by_the_model_that_answers_and_an_unknown_one_warns_once():
-    with Vendor("azure", model="gpt-4o") as known, Vendor("azure") as unknown:
+    with Vendor("azure", model="gpt-4o") as known, Vendor("azure", model=new_model("unknown")) as unknown:
         assert (await ask(known.config(model="prod", price=None))).usage.cost > 0
         with pytest.warns(UserWarning, match="No price"):
             await ask(unknown.config(price=None))
@@ -239,8 +250,8 @@ def test_the_stand_ins_refuse_what_the_sdks_do_not_declare(name):
 @pytest.mark.parametrize(("fields", "is_enforced"), [(16, True), (17, False)])
 async def test_a_schema_with_more_unions_than_anthropic_takes_goes_in_the_prompt(fields, is_enforced):
     form = create_model("Form", **{f"f{n}": (str | None, None) for n in range(fields)})
-    with Vendor("anthropic") as vendor:
-        await ask(vendor.config(), schema=form.model_json_schema())
+    with Vendor("anthropic", "{}") as vendor:
+        await ask(vendor.config(), output_type=form)
     assert (vendor.seen[0].schema is not None, "f15" in vendor.seen[0].text) == (is_enforced, True)
 
 

@@ -10,9 +10,9 @@ import pytest
 
 import agentflow
 from agentflow import Budget, BudgetExceeded, ConfigError, ConversableAgent, ModelError, Store, a_initiate_chats
-from agentflow._models.batch import apis, waves
 from agentflow.cache.in_memory_cache import InMemoryCache
 from tests.support.lab import eventually
+from tests.support.limits import set_limits
 from tests.support.postgres import postgres, postgres_url, where  # noqa: F401
 from tests.support.python import Python, run_python
 
@@ -23,15 +23,14 @@ pytestmark = pytest.mark.anyio
 
 HALF = (100 * 1 + 10 * 2) / 1000 / 2
 """Of one call, at the stand-in's price."""
+QUICK_POLLS = {"FIRST_POLL_SECONDS": 0.005, "FILE_POLL_SECONDS": 0.005, "LONGEST_POLL_SECONDS": 0.02}
+QUICK_POLLS["QUIET_SECONDS"] = 0.06
 FAMILIES = ["openai", "anthropic", "google"]
 
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(waves, "FIRST_POLL_SECONDS", 0.005)
-    monkeypatch.setattr(waves, "LONGEST_POLL_SECONDS", 0.02)
-    monkeypatch.setattr(waves, "QUIET_SECONDS", 0.06)
-    monkeypatch.setattr(apis, "FILE_POLL_SECONDS", 0.005)
+    set_limits(monkeypatch, **QUICK_POLLS)
 
 
 def echo(seen):
@@ -140,9 +139,8 @@ async def test_expired_requests_go_with_the_next_wave(name, again):
 async def test_a_wave_is_split_at_the_limits_of_a_batch(name, monkeypatch):
     with vendor_of(name) as vendor:
         vendor.most_requests, vendor.most_bytes = 4, 6000
-        for kind in (apis.OpenAI, apis.Anthropic, apis.Gemini):
-            monkeypatch.setattr(kind, "most_requests", 4)
-            monkeypatch.setattr(kind, "most_bytes", 6000)
+        for kind in ("OpenAI", "Anthropic", "Gemini"):
+            set_limits(monkeypatch, **{f"{kind}.most_requests": 4, f"{kind}.most_bytes": 6000})
         queue = queue_of(vendor, 9)
         for row, size in ((5, 3500), (6, 3500), (8, 7000)):
             queue[row]["message"] += " " + "x" * size
@@ -213,10 +211,9 @@ async def test_a_provider_with_no_batch_api_is_refused_before_any_call():
 PROGRAM = """
 import json, os
 from agentflow import ConversableAgent
-from agentflow._models.batch import apis, waves
+from tests.support.limits import set_limits
 
-waves.FIRST_POLL_SECONDS = apis.FILE_POLL_SECONDS = 0.005
-waves.QUIET_SECONDS = 0.06
+set_limits(None, FIRST_POLL_SECONDS=0.005, FILE_POLL_SECONDS=0.005, QUIET_SECONDS=0.06)
 bot = ConversableAgent("bot", llm_config=json.loads(os.environ["CONFIG"]), human_input_mode="NEVER")
 user = ConversableAgent("user", human_input_mode="NEVER")
 chat = {"sender": user, "recipient": bot, "max_turns": 1, "prerequisites": []}
@@ -293,7 +290,7 @@ async def test_a_wave_waits_for_a_flows_steps():
 
         async def row(number):
             async def fetch():
-                await asyncio.sleep(number * 4 * waves.QUIET_SECONDS)
+                await asyncio.sleep(number * 4 * QUICK_POLLS["QUIET_SECONDS"])
                 return f"row {number}"
 
             return (await bot.a_ask(await agentflow.step(f"fetch {number}", fetch))).summary

@@ -3,27 +3,20 @@
 import base64
 import json
 import struct
+import uuid
 import zlib
 
 import httpx
 import pytest
 from genai_prices import Usage, calc_price
-from hypothesis import given
-from hypothesis import strategies as st
 
 from agentflow import Budget, BudgetExceeded, ConfigError, ConversableAgent, a_initiate_chats
-from agentflow._models import http_model
-from agentflow._models.prices import extra_tokens
+from tests.models.calling import HI, request_for, reserved
 from tests.support.lab import entry
 
 pytestmark = pytest.mark.anyio
 
 MODEL, CLAUDE = "gpt-5", "claude-opus-4-8"
-
-
-@pytest.fixture(autouse=True)
-def no_tier_seen(monkeypatch):
-    monkeypatch.setattr(http_model, "_usual_tiers", {})
 
 
 def listed(model=MODEL, context=None, **counts):
@@ -47,7 +40,8 @@ class Provider:
     def __init__(self, reply, **config):
         self.calls, self._reply = 0, reply
         client = httpx.AsyncClient(transport=httpx.MockTransport(self._answer))
-        base = {"model": MODEL, "base_url": "http://127.0.0.1:1/v1", "api_key": "k", "max_tokens": 1000}
+        key = uuid.uuid4().hex  # The usual tier is remembered for each key.
+        base = {"model": MODEL, "base_url": "http://127.0.0.1:1/v1", "api_key": key, "max_tokens": 1000}
         self._bot = ConversableAgent("bot", llm_config=base | config | {"http_client": client})
 
     def _answer(self, request):
@@ -128,6 +122,17 @@ def pdf(body):
     return {"type": "file", "file": {"file_data": f"data:application/pdf;base64,{data}"}}
 
 
+async def beyond_its_bytes(part, model, window):
+    """The tokens that a call reserves for a part, besides one for each byte of the request."""
+
+    async def spare(messages):
+        return await reserved(config, messages) - len((await request_for(config, messages)).content)
+
+    config = {"model": model, "base_url": "http://127.0.0.1:1", "price": [0, 0], "max_tokens": 16}
+    config["context_window"] = window
+    return await spare([{"role": "user", "content": [part]}]) - await spare(HI)
+
+
 LINKED = {"type": "image_url", "image_url": {"url": "https://pictures.invalid/cat.png?size=1.pdf"}}
 PACKED = b"<</Type/ObjStm/Filter/FlateDecode>>stream\n" + zlib.compress(b"<</Type/Page>>" * 3) + b"\nendstream"
 
@@ -150,19 +155,9 @@ PACKED = b"<</Type/ObjStm/Filter/FlateDecode>>stream\n" + zlib.compress(b"<</Typ
         (CLAUDE, {"type": "file", "file": {"file_id": "file-1"}}, 300_000, 300_000),
     ],
 )
-def test_a_part_reserves_what_it_can_cost(model, part, billed, most):
+async def test_a_part_reserves_what_it_can_cost(model, part, billed, most):
     data = json.dumps(part).partition("base64,")[2].partition('"')[0]
-    assert billed <= len(data) + extra_tokens([part], model, 300_000) <= most
-
-
-@given(
-    st.sampled_from([b"\x89PNG\r\n\x1a\n", b"\xff\xd8", b"GIF89a", b"%PDF /ObjStm stream\n"]), st.binary(), st.text()
-)
-def test_any_bytes_reserve_something_within_the_window(start, rest, tail):
-    data = base64.b64encode(start + rest).decode() + tail
-    for kind in ("image/png", "application/pdf"):
-        part = {"type": "image_url", "image_url": f"data:{kind};base64,{data}"}
-        assert 0 < len(data) + extra_tokens([part], "gpt-4o", 9000) <= 9000
+    assert billed <= len(data) + await beyond_its_bytes(part, model, 300_000) <= most
 
 
 async def test_a_small_budget_has_room_for_an_image():

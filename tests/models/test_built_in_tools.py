@@ -6,7 +6,14 @@ import pytest
 
 import agentflow
 from agentflow import Budget, ConfigError, ModelError
-from tests.models.calling import ADD, HI, Watcher, ask, with_results
+from tests.models.calling import (
+    ADD,
+    HI,
+    Watcher,
+    ask,
+    ask_twice,
+    reserved,
+)
 from tests.models.vendors import Raw, Said, Vendor
 from tests.models.vendors.common import as_events
 from tests.support.lab import entry
@@ -40,21 +47,25 @@ async def test_a_search_beside_a_function_goes_back_to_the_model_and_is_paid_for
     with Vendor(name) as vendor:
         vendor.script.append(searching(vendor))
         config = vendor.config(built_in_tools=["web_search", "code_execution"], price=None)
-        first = await ask(config, tools=[ADD])
-        second = await ask(config, with_results(HI, first), tools=[ADD])
+        first, second = await ask_twice(config, tools=[ADD])
     assert len(vendor.seen[0].body["tools"]) == 3 and "FOUND" in vendor.seen[1].text
     assert first.usage.cost - second.usage.cost == pytest.approx(fee)
 
 
 async def test_a_budget_reserves_for_searches():
-    watcher = Watcher()
-    with Vendor("anthropic") as vendor:
-        search = {"type": "web_search_20250305", "name": "web_search", "max_uses": 2}
-        for tools in ([], [search]):
-            await ask(vendor.config(price=None, tools=tools), watcher=watcher)
-    plain, searches = watcher.quotes
-    assert searches.input_tokens - plain.input_tokens > 20_000
-    assert searches.price(10, 10) - plain.price(10, 10) == pytest.approx(0.02)
+    search = {"type": "web_search_20250305", "name": "web_search", "max_uses": 2}
+    config = Vendor("anthropic").config(price=None, max_tokens=10)
+    long = [{"role": "user", "content": "hi" + "x" * 1000}]
+    plain, searches, longer = [
+        (
+            await reserved(config | {"tools": tools}, messages),
+            await reserved(config | {"tools": tools}, messages, "usd"),
+        )
+        for tools, messages in (([], HI), ([search], HI), ([], long))
+    ]
+    tokens, usd_per_token = searches[0] - plain[0], (longer[1] - plain[1]) / 1000
+    assert tokens > 20_000
+    assert searches[1] - plain[1] - tokens * usd_per_token == pytest.approx(0.02, abs=1e-5)
 
 
 @pytest.mark.parametrize(("name", "tool"), [("responses", {"type": "web_search"}), ("google", {"googleSearch": {}})])
@@ -91,9 +102,9 @@ def claude(blocks, stop):
 async def test_a_paused_turn_goes_on():
     begun = [{"type": "text", "text": "Looking. "}, SEARCH]
     script = claude(begun, "pause_turn"), claude([RESULT, {"type": "text", "text": "Found."}], "end_turn")
-    watcher = Watcher(stream=True)
+    watcher = Watcher()
     with Vendor("anthropic", *script) as vendor:
-        reply = await ask(vendor.config(built_in_tools=["web_search"]), watcher=watcher)
+        reply = await ask(vendor.config(built_in_tools=["web_search"]), on_event=watcher)
     assert vendor.seen[1].body["messages"][-1] == {"role": "assistant", "content": begun}
     assert reply.message["content"] == "".join(watcher.tokens) == "Looking. Found."
     assert (reply.finish_reason, reply.usage.completion_tokens) == ("stop", 10)

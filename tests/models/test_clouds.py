@@ -2,11 +2,11 @@
 
 import json
 import os
+import re
 import socket
 import struct
 import threading
 import zlib
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
@@ -18,17 +18,19 @@ from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from botocore.validate import validate_parameters
-from hypothesis import given
-from hypothesis import strategies as st
+from pydantic import create_model
 
 from agentflow import ConfigError, ModelAccessDenied, ModelUnavailable
-from agentflow._models.config import target_of
-from agentflow._models.failures import Failure
-from agentflow._models.providers import APIS
-from agentflow._models.providers.converse import FrameParser
-from agentflow._models.response import StreamReader, read_body
-from tests.models.calling import ADD, HI, Watcher, ask, error, with_results
-from tests.models.test_reading import damaged
+from tests.models.calling import (
+    ADD,
+    HI,
+    Watcher,
+    ask,
+    ask_twice,
+    attempts,
+    error,
+    request_for,
+)
 from tests.models.vendors import Vendor
 
 pytestmark = pytest.mark.anyio
@@ -133,10 +135,9 @@ def is_signed(cloud, seen, secret):
 async def test_a_signed_tool_loop_on_bedrock(cloud, api_type, stream):
     config = cloud.config | AWS | {"api_type": api_type, "model": CLAUDE, "stream": stream, "topP": 0.5, "tools": [ADD]}
     messages, watcher = [{"role": "system", "content": "Be brief."}, *HI], Watcher()
-    reply = await ask(config, messages, watcher, schema={"type": "object", "properties": {}})
+    reply, _ = await ask_twice(config, messages, on_event=watcher, response_format=create_model("Nothing"))
     assert (reply.message["content"], reply.usage.prompt_tokens, reply.usage.cache_read_tokens) == ("Adding.", 100, 30)
-    assert watcher.tokens == (["Add", "ing."] if stream else [])
-    await ask(config, with_results(messages, reply))
+    assert watcher.tokens == (["Add", "ing."] * 2 if stream else [])
     shape = botocore.session.Session().get_service_model("bedrock-runtime").operation_model("Converse").input_shape
     for seen in cloud.seen:
         body = json.loads(seen.body)
@@ -154,28 +155,6 @@ async def test_a_stream_that_breaks_off_is_an_error(cloud, end):
         await ask(cloud.config | AWS | {"api_type": "bedrock", "model": CLAUDE, "stream": True})
 
 
-@given(st.integers(1, 300))
-def test_frames_may_be_split_anywhere(size):
-    data, parser = b"".join(frame(*event) for event in EVENTS), FrameParser()
-    events = [event for start in range(0, len(data), size) for event in parser.feed(data[start : start + size])]
-    assert list(map(json.loads, events)) == [dict([event]) for event in EVENTS]
-
-
-@given(st.data())
-def test_a_misshapen_bedrock_reply_is_an_answer_or_a_failure(data):
-    events = [list(event) for event in EVENTS]
-    chosen = data.draw(st.sampled_from(events))
-    chosen[1] = damaged(chosen[1], data)
-    with suppress(Failure):
-        reader = StreamReader(APIS["converse"])
-        list(reader.feed(b"".join(frame(*event) for event in events)))
-        assert isinstance(reader.answer().message["content"], str | None)
-    whole = {"output": {"message": {"content": [THOUGHT, CALL]}}, "stopReason": "tool_use", "usage": USAGE}
-    with suppress(Failure):
-        answer = read_body(APIS["converse"], json.dumps(damaged(whole, data)).encode())
-        assert isinstance(answer.message["content"], str | None)
-
-
 async def test_the_environments_credentials_go_only_to_the_address_in_its_own_variable(cloud, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIDEXAMPLE")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "from-the-environment")
@@ -188,11 +167,15 @@ async def test_the_environments_credentials_go_only_to_the_address_in_its_own_va
     assert is_signed(cloud, cloud.seen[-1], "from-the-environment")
 
 
-async def test_a_service_account_serves_gemini_and_claude_with_one_token(cloud):
+def key_file(cloud):
     key = trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.bytes().decode()
     account = {"type": "service_account", "project_id": "mine", "client_email": "a@b.test", "private_key": key}
     Path("key.json").write_text(json.dumps(account | {"token_uri": f"{cloud.url}/token"}))
-    config = cloud.config | {"google_application_credentials": os.path.abspath("key.json"), "location": "europe-west4"}
+    return os.path.abspath("key.json")
+
+
+async def test_a_service_account_serves_gemini_and_claude_with_one_token(cloud):
+    config = cloud.config | {"google_application_credentials": key_file(cloud), "location": "europe-west4"}
     for api_type, model in (("google", "gemini-2.5-pro"), ("anthropic", "claude-sonnet-4-5@20250929")):
         assert (await ask(config | {"api_type": api_type, "model": model})).message["content"] == "ok"
     _, gemini, claude = cloud.seen
@@ -203,18 +186,20 @@ async def test_a_service_account_serves_gemini_and_claude_with_one_token(cloud):
     assert json.loads(claude.body).keys() == {"anthropic_version", "stream", "messages", "max_tokens"}
 
 
-@pytest.mark.parametrize(
-    ("config", "host"),
-    [
+async def test_the_clouds_own_addresses_get_the_default_credentials(cloud, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIDEXAMPLE")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "from-the-environment")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", key_file(cloud))
+    for config, host in [
         ({"api_type": "bedrock", "aws_region": "eu-west-1"}, "bedrock-runtime.eu-west-1.amazonaws.com"),
-        ({"api_type": "google_vertex", "project_id": "p"}, "aiplatform.googleapis.com"),
-        ({"api_type": "google", "project_id": "p", "location": "us-west1"}, "us-west1-aiplatform.googleapis.com"),
-        ({"api_type": "anthropic", "gcp_project_id": "p", "gcp_region": "eu"}, "aiplatform.eu.rep.googleapis.com"),
-    ],
-)
-def test_the_clouds_own_addresses_get_the_default_credentials(config, host):
-    target = target_of({"model": "m"} | config)
-    assert (target.endpoint.host, target.endpoint.has_key, target.parameters) == (host, True, {})
+        ({"api_type": "google_vertex", "project_id": "mine"}, "aiplatform.googleapis.com"),
+        ({"api_type": "google", "project_id": "mine", "location": "us-west1"}, "us-west1-aiplatform.googleapis.com"),
+        ({"api_type": "anthropic", "gcp_project_id": "mine", "gcp_region": "eu"}, "aiplatform.eu.rep.googleapis.com"),
+    ]:
+        request = await request_for({"model": "m"} | config)
+        assert request.url.host == host
+        assert re.search("Credential=AKIDEXAMPLE|Bearer the-access-token", request.headers["authorization"])
+        assert not re.search(b"mine|west|region", request.content)
 
 
 @pytest.mark.parametrize(
@@ -227,9 +212,9 @@ def test_the_clouds_own_addresses_get_the_default_credentials(config, host):
         ({"api_type": "google_vertex"}, "`project_id`"),
     ],
 )
-def test_what_a_cloud_lacks_is_named(config, words):
+async def test_what_a_cloud_lacks_is_named(config, words):
     with pytest.raises(ConfigError, match=words):
-        target_of({"model": "m"} | config)
+        await request_for({"model": "m"} | config)
 
 
 @pytest.mark.parametrize("name", ["openai", "anthropic", "google", "azure"])
@@ -246,7 +231,6 @@ async def test_a_key_function_that_fails_costs_nothing_and_moves_on():
     async def locked():
         raise PermissionError("The vault is locked.")
 
-    watcher = Watcher()
     with Vendor("openai") as vendor:
-        reply = await ask([vendor.config(api_key=locked), vendor.config()], watcher=watcher)
-    assert (reply.config_index, watcher.log[1]) == (1, "not billed")
+        reply = await ask([vendor.config(api_key=locked), vendor.config()], store="runs.db")
+    assert (reply.config_index, await attempts()) == (1, ["failed", "paid"])

@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 import random
 import sqlite3
 import wave
@@ -12,10 +13,10 @@ from pydantic import BaseModel
 
 import agentflow
 from agentflow import Budget, ConfigError, ConversableAgent, File, Runtime, Store, a_initiate_chats
-from agentflow._values.files import LARGEST_FILE, files_in
 from tests.models.vendors import NATIVE_APIS, Said, Vendor
 from tests.support.lab import entry, tool_calls
 
+LARGEST_FILE = 20_000_000
 pytestmark = pytest.mark.anyio
 PICTURE = Image.frombytes("RGB", (128, 128), random.Random(0).randbytes(128 * 128 * 3))
 PDF = b"%PDF-1.4\n1 0 obj << /Type /Page >> endobj"
@@ -155,7 +156,7 @@ async def test_a_tools_image_is_shown_as_an_image(lab, value, text):
     result = await lab.bot("bot", tool_calls(("look", {})), "ok", functions=[giving(value)]).a_ask("Look.")
     *_, answer, shown = lab.requests["bot"][1]["messages"]
     assert (answer["content"], shown["content"][1:]) == (text, [IMAGE_PART])
-    assert [file.data for message in result.chat_history for file in files_in(message)] == [PNG]
+    assert json.dumps(result.chat_history).count(IMAGE_PART["image_url"]["url"]) == 1
 
 
 async def test_the_older_function_calls_give_files_too(lab):

@@ -1,15 +1,24 @@
+import asyncio
 import copy
 import json
+from functools import cache
 
+import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentflow._models.config import target_of
-from agentflow._models.http_model import HttpCall
-from agentflow._values.calls import NATIVE, Caller, ModelRequest
-from tests.models.calling import ADD, HI
+from agentflow import a_initiate_chats
+from tests.models.calling import (
+    ADD,
+    HI,
+    pair,
+    reasoning_of,
+    refuse,
+    request_for,
+)
 from tests.models.vendors import ALL, Vendor
+from tests.support.lab import entry
 
 texts = st.sampled_from(["", " ", "\n", "hello", "名前"]) | st.text(max_size=8)
 image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -19,12 +28,7 @@ ids = st.sampled_from(["call_0", "call_1", "abcdefghi", "a.b:c", "x" * 70, "", N
 names = st.sampled_from(["ann", "front desk", "研究员", "a/b", "n" * 70, "", None])
 functions = st.fixed_dictionaries({"name": names, "arguments": st.sampled_from(["{}", '{"a":', "[1]", "", {"a": 1}])})
 results = st.fixed_dictionaries({"tool_call_id": ids, "role": st.just("tool"), "content": contents})
-foreign = {
-    "origin": "elsewhere",
-    "parts": [{"type": "thinking", "signature": "FOREIGN"}],
-    "reasoning_content": "FOREIGN",
-}
-messages = results | st.fixed_dictionaries(
+said = st.fixed_dictionaries(
     {"role": st.sampled_from(["user", "assistant", "assistant", "system", "developer", "tool", "function", "odd"])},
     optional={
         "content": contents,
@@ -33,25 +37,32 @@ messages = results | st.fixed_dictionaries(
         "function_call": st.none() | functions,
         "tool_responses": st.lists(results, max_size=2),
         "context": st.just({"a": 1}),
-        NATIVE: st.just(foreign),
     },
 )
+foreign = st.sampled_from(["anthropic", "deepseek"]).map(cache(lambda name: asyncio.run(reasoning_of(name))))
+messages = results | st.builds(dict.__or__, said, st.just({}) | foreign)
+
+
+async def read_by(name, history, tools):
+    """The request, as the vendor's stand-in reads it. That raises if a rule is broken."""
+    vendor = Vendor(name)
+    request = await request_for(vendor.config(), history, tools=tools)
+    return vendor.api.read(vendor, request.url.raw_path.decode(), request.headers, json.loads(request.content))
 
 
 def sent(name, history, tools=()):
-    """The request, as the vendor's stand-in reads it. That raises if a rule is broken."""
-    vendor = Vendor(name)
-    target = target_of(vendor.config(base_url=f"http://127.0.0.1:1{vendor.root}"))
-    body = json.loads(HttpCall(target, ModelRequest(history, {"tools": tools}), Caller()).prepare().body)
-    url = target.endpoint.url(target.quirks.api, target.model, target.quirks, stream=False)
-    return vendor.api.read(vendor, url.removeprefix("http://127.0.0.1:1"), dict(target.endpoint.headers), body)
+    return asyncio.run(read_by(name, history, tools))
 
 
 @given(st.lists(messages, max_size=8), st.booleans())
 def test_any_history_becomes_a_valid_request_for_every_provider(history, has_tools):
     before = copy.deepcopy(history)
-    for name in ALL:
-        assert "FOREIGN" not in sent(name, history, [ADD] * has_tools).text
+
+    async def check():
+        for name in ALL:
+            assert "FOREIGN" not in (await read_by(name, history, [ADD] * has_tools)).text
+
+    asyncio.run(check())
     assert history == before
 
 
@@ -69,15 +80,25 @@ turns = st.lists(messages, max_size=3).map(lambda rest: [{"role": "assistant", "
 @settings(max_examples=40)
 @given(st.lists(turns | st.lists(messages, max_size=2), max_size=7), st.booleans())
 def test_a_history_that_grows_is_sent_as_it_would_be_at_once(additions, has_tools):
+    async def check(config):
+        async def grow(call, proceed):
+            call.messages, call.options = [], {"tools": [ADD] * has_tools}
+            for added in additions:
+                call.messages = call.messages + added
+                with pytest.raises(LookupError) as caught:
+                    await proceed(call)
+                grown.append((call.messages, caught.value.args[0]))
+            return "done"
+
+        grown = []
+        await a_initiate_chats([entry(*pair(config))], middleware=[grow])
+        assert len(grown) == len(additions)
+        for history, request in grown:
+            at_once = await request_for(config, history, tools=[ADD] * has_tools)
+            assert json.loads(request.content) == json.loads(at_once.content)
+
     for name in ("openai", "responses", "anthropic", "google", "mistral"):
-        target = target_of(Vendor(name).config(base_url="http://127.0.0.1:1", quirks={"prompt_cache": False}))
-        chat, history = Caller(), []
-        chat.histories = {}
-        for added in additions:
-            history = history + added
-            request = ModelRequest(history, {"tools": [ADD] * has_tools})
-            grown, at_once = (HttpCall(target, request, caller).prepare().body for caller in (chat, Caller()))
-            assert json.loads(grown) == json.loads(at_once)
+        asyncio.run(check(Vendor(name).config(quirks={"prompt_cache": False}, http_client=httpx.MockTransport(refuse))))
 
 
 def test_an_ordinary_history_reaches_openai_as_it_is():

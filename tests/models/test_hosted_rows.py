@@ -3,7 +3,10 @@
 import pytest
 
 import agentflow
-from tests.models.calling import error
+from tests.models.calling import (
+    error,
+    new_model,
+)
 from tests.models.test_contract import Verdict, agent, run, with_add
 from tests.models.vendors import Vendor
 from tests.support.lab import entry
@@ -34,7 +37,10 @@ async def test_beside_tools_a_schema_goes_in_the_prompt(name):
 
 
 async def test_cohere_is_not_sent_what_it_lacks():
-    with Vendor("cohere") as vendor, pytest.warns(UserWarning, match="`parallel_tool_calls`"):
+    with (
+        Vendor("cohere", model=new_model("command-a")) as vendor,
+        pytest.warns(UserWarning, match="`parallel_tool_calls`"),
+    ):
         config = vendor.config(parallel_tool_calls=False, n=1, seed=3)
         await run(entry(*with_add(agent("bot", config), agent("user"))))
     assert {"parallel_tool_calls", "n", "seed"}.intersection(vendor.seen[0].body) == {"seed"}
@@ -42,7 +48,10 @@ async def test_cohere_is_not_sent_what_it_lacks():
 
 async def test_a_parameter_that_is_refused_by_its_path_is_left_out():
     refusal = error(400, "body.presence_penalty: property 'body.presence_penalty' is unsupported")
-    with Vendor("cerebras", refusal) as vendor, pytest.warns(UserWarning, match="`presence_penalty`"):
+    with (
+        Vendor("cerebras", refusal, model=new_model("gpt-oss")) as vendor,
+        pytest.warns(UserWarning, match="`presence_penalty`"),
+    ):
         await run(entry(agent("user"), agent("bot", vendor.config(presence_penalty=0.5, temperature=0))))
     assert [sorted({"presence_penalty", "temperature"} & seen.body.keys()) for seen in vendor.seen] == [
         ["presence_penalty", "temperature"],

@@ -7,18 +7,38 @@ import httpx
 import pytest
 
 from agentflow import ConfigError, ModelAccessDenied, config_list_from_dotenv, config_list_openai_aoai
-from agentflow._models.quirks import PROVIDERS
-from tests.models.calling import ask
+from tests.models.calling import (
+    create,
+)
+from tests.models.vendors import ALL
 
 pytestmark = pytest.mark.anyio
 
 OTHERS = ("AZURE_OPENAI_AD_TOKEN", "ANTHROPIC_AUTH_TOKEN", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID")
-WITH_KEYS = [name for name, row in PROVIDERS.items() if not row.host_pattern]
+VENDORS = {
+    "openai": ("https://api.openai.com/v1", "OPENAI_API_KEY"),
+    "responses": ("https://api.openai.com/v1", "OPENAI_API_KEY"),
+    "azure": ("https://mine.openai.azure.com", "AZURE_OPENAI_API_KEY"),
+    "anthropic": ("https://api.anthropic.com", "ANTHROPIC_API_KEY"),
+    "google": ("https://generativelanguage.googleapis.com/v1beta", "GOOGLE_GEMINI_API_KEY"),
+    "google_openai": ("https://generativelanguage.googleapis.com/v1beta/openai", "GOOGLE_GEMINI_API_KEY"),
+    "openrouter": ("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
+    "deepseek": ("https://api.deepseek.com", "DEEPSEEK_API_KEY"),
+    "groq": ("https://api.groq.com/openai/v1", "GROQ_API_KEY"),
+    "mistral": ("https://api.mistral.ai/v1", "MISTRAL_API_KEY"),
+    "together": ("https://api.together.xyz/v1", "TOGETHER_API_KEY"),
+    "cerebras": ("https://api.cerebras.ai/v1", "CEREBRAS_API_KEY"),
+    "cohere": ("https://api.cohere.ai/compatibility/v1", "COHERE_API_KEY"),
+    "ollama": ("http://localhost:11434", "OLLAMA_API_KEY"),
+    "vllm": ("http://localhost:8000/v1", "VLLM_API_KEY"),
+    "llama.cpp": ("http://localhost:8080/v1", "LLAMA_API_KEY"),
+}
+SECOND_NAMES = ("GEMINI_API_KEY", "GOOGLE_API_KEY", "AWS_BEARER_TOKEN_BEDROCK")
 
 
 @pytest.fixture(autouse=True)
 def every_key(monkeypatch):
-    for name in (*OTHERS, *(name for row in PROVIDERS.values() for name in row.key_variables)):
+    for name in (*OTHERS, *SECOND_NAMES, *(name for _, name in VENDORS.values())):
         monkeypatch.setenv(name, f"value-of-{name}")
 
 
@@ -31,22 +51,22 @@ async def refused(**config):
         return httpx.Response(401, json={"error": {"message": "Who are you?"}})
 
     with pytest.raises(ModelAccessDenied) as caught:
-        await ask({"model": "m", "price": [0, 0], "http_client": httpx.MockTransport(refuse)} | config)
+        await create({"model": "m", "price": [0, 0], "http_client": httpx.MockTransport(refuse)} | config)
     return " ".join(seen), str(caught.value)
 
 
-@pytest.mark.parametrize("api_type", WITH_KEYS)
+@pytest.mark.parametrize("api_type", ALL)
 async def test_another_server_gets_no_key_and_its_401_says_to_pass_one(api_type):
     headers, error = await refused(api_type=api_type, base_url="https://other.test/v1")
     assert "value-of" not in headers
     assert "pass `api_key`" in error
 
 
-@pytest.mark.parametrize("api_type", WITH_KEYS)
+@pytest.mark.parametrize("api_type", ALL)
 async def test_the_vendor_gets_its_own_key(api_type):
-    row = PROVIDERS[api_type]
-    headers, error = await refused(api_type=api_type, base_url=row.url or f"https://mine.{row.hosts[0]}")
-    assert f"value-of-{row.key_variables[0]}" in headers
+    url, variable = VENDORS[api_type]
+    headers, error = await refused(api_type=api_type, base_url=url)
+    assert f"value-of-{variable}" in headers
     assert "pass `api_key`" not in error
 
 

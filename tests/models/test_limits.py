@@ -10,14 +10,14 @@ from itertools import pairwise
 import httpx
 import pytest
 
-import agentflow
-from agentflow._http import DirectTransport
-from agentflow._models import client, rate_limit
-from agentflow._models.config import Limits
-from agentflow._models.failures import Failure
-from agentflow._values.calls import Withdrawn
-from agentflow._values.errors import ModelUnavailable
-from tests.models.calling import Watcher, ask, error
+from agentflow import ModelError, ModelUnavailable, OpenAIWrapper
+from agentflow._models import rate_limit
+from tests.models.calling import (
+    HI,
+    as_llm_config,
+    create,
+    refuse,
+)
 from tests.models.vendors import Vendor
 
 REPLY = {"choices": [{"message": {"content": "ok"}}], "usage": {"prompt_tokens": 90, "completion_tokens": 10}}
@@ -82,15 +82,12 @@ class SlidingWindow(Server):
         self.tokens = self.burst - sum(moment > now - 1 for moment in self.accepted[-self.burst :])
 
 
-def use_clock(monkeypatch, loop):
-    monkeypatch.setattr(rate_limit, "monotonic", loop.time)
-
-
 @pytest.fixture
 def run(monkeypatch):
-    client._import_calls()  # or the clock would jump while a thread does it
+    with pytest.raises(LookupError):  # The first call imports in a thread, during which the clock would jump.
+        asyncio.run(create(Server().config(http_client=httpx.MockTransport(refuse))))
     with asyncio.Runner(loop_factory=JumpingLoop) as runner:
-        use_clock(monkeypatch, runner.get_loop())
+        monkeypatch.setattr(rate_limit, "monotonic", runner.get_loop().time)
         monkeypatch.setattr(rate_limit, "_gates", {})
         monkeypatch.setattr(rate_limit, "random", random.Random(0))
         yield runner.run
@@ -99,8 +96,9 @@ def run(monkeypatch):
 async def chats(config, number, calls=1):
     async def chat():
         for _ in range(calls):
-            await ask(config)
+            await client.a_create(messages=HI)
 
+    client = OpenAIWrapper(**as_llm_config(config))
     return await asyncio.gather(*(chat() for _ in range(number)), return_exceptions=True)
 
 
@@ -135,7 +133,7 @@ def busiest_minute(moments):
 @pytest.mark.parametrize("pause", [None, "45", "100"])
 def test_no_minute_has_more_tokens_than_stated(run, pause):
     async def main():
-        await ask(config)
+        await create(config)
         await asyncio.sleep(200)
         if pause:
             server.rate = server.tokens = 0
@@ -156,12 +154,12 @@ def test_a_call_above_the_limit_on_tokens_goes_alone(run):
 
 def test_calls_that_never_go_leave_their_tokens_to_others(run):
     async def main():
-        calls = [asyncio.create_task(ask(config, watcher=Slow(30))) for _ in range(5)]
+        calls = [asyncio.create_task(create(config | {"api_key": SlowKey(30).get})) for _ in range(5)]
         await asyncio.sleep(20)
         for call in calls:
             call.cancel()
         await asyncio.wait(calls)
-        await ask(config)
+        await create(config)
 
     server = Server()
     config = server.config(tokens_per_minute=600, max_tokens=250)
@@ -169,34 +167,36 @@ def test_calls_that_never_go_leave_their_tokens_to_others(run):
     assert len(server.accepted) == 1 and server.accepted[0] < 60
 
 
-class Slow(Watcher):
+class SlowKey:
     """Holds a call between the gate and the wire, as a store or a new connection does."""
 
     def __init__(self, seconds):
-        super().__init__()
-        self.seconds = seconds
+        self.seconds, self.uses = seconds, 0
 
-    async def wait(self):
+    async def get(self):
+        self.uses += 1
         await asyncio.sleep(self.seconds)
         self.seconds = 0
+        return "key"
 
 
 async def opening_burst(config, number, calls=1):
     """All pass the gate at once, and then reach the wire a millisecond apart."""
 
-    async def chat(watcher):
+    async def chat(key):
+        client = OpenAIWrapper(**config, api_key=key.get)
         for _ in range(calls):
-            await ask(config, watcher=watcher)
-        return watcher
+            await client.a_create(messages=HI)
+        return key
 
-    return await asyncio.gather(*(chat(Slow(place / 1000)) for place in range(number)))
+    return await asyncio.gather(*(chat(SlowKey(place / 1000)) for place in range(number)))
 
 
 def test_calls_that_a_429_overtakes_are_not_sent_and_use_no_retry(run):
     server = Server(rate=50, burst=50, headers={"retry-after": "1"})
-    watchers = run(opening_burst(server.config(), 250))
+    keys = run(opening_burst(server.config(), 250))
     assert len([moment for moment in server.refused if moment < 1]) <= 21  # those sent before the first came back
-    assert watchers[-1].log == ["starting", "withdrawn", "starting", "succeeded"]
+    assert keys[-1].uses == 2 and max(moment for moment in server.refused if moment < 1) < 0.249
 
 
 def test_a_429_stops_a_burst_however_quickly_its_calls_start(run):
@@ -252,46 +252,6 @@ def test_a_window_of_a_minute_that_names_no_wait_is_not_pestered(run):
     assert len(server.accepted) == 100 and len([moment for moment in server.refused if moment > 1]) < 25
 
 
-@pytest.mark.parametrize("is_stored", [True, False])
-def test_a_call_that_is_overtaken_while_connecting_is_not_sent_or_charged(monkeypatch, tmp_path, is_stored):
-    """The second call to connect is held until the first has been refused."""
-    connecting, was_refused = [], threading.Event()
-    both = asyncio.Barrier(2)
-
-    def held(connect):
-        async def connect_in_turn(*arguments):
-            connecting.append(place := len(connecting))
-            if place < 2:
-                await both.wait()
-            if place == 1:
-                await asyncio.to_thread(was_refused.wait, 30)
-            return await connect(*arguments)
-
-        return connect_in_turn
-
-    def refused(*arguments, original=rate_limit.Pace.refused):
-        original(*arguments)
-        was_refused.set()
-
-    def withdrawn(*arguments, original=Withdrawn.__init__):
-        overtaken.append(original(*arguments))
-
-    overtaken = []
-    monkeypatch.setattr(rate_limit.Pace, "refused", refused)
-    monkeypatch.setattr(Withdrawn, "__init__", withdrawn)
-    monkeypatch.setattr(DirectTransport, "_connect", held(DirectTransport._connect))
-    with Vendor("openai") as vendor:
-        answers = iter([error(429), "one", "two"])
-        vendor.otherwise = lambda _: next(answers)
-        bot = agentflow.ConversableAgent("bot", llm_config=vendor.config(), human_input_mode="NEVER")
-        user = agentflow.ConversableAgent("user", llm_config=False, human_input_mode="NEVER")
-        entry = {"sender": user, "recipient": bot, "message": "hi", "max_turns": 1, "silent": True}
-        options = {"store": tmp_path / "runs.db", "run_id": "r"} if is_stored else {}
-        queue = [entry | {"chat_id": 1}, entry | {"chat_id": 2}]
-        results = asyncio.run(agentflow.a_initiate_chats(queue, budget=agentflow.Budget(calls=3), **options))
-    assert ({result.summary for result in results.values()}, len(overtaken)) == ({"one", "two"}, 1)
-
-
 @pytest.mark.parametrize("headers", [None, {"retry-after": "1"}, {"retry-after-ms": "20"}])
 @pytest.mark.parametrize(("rate", "burst"), [(1, 5), (20, 20), (5, 100)])
 def test_an_unstated_rate_is_learned(run, rate, burst, headers):
@@ -304,9 +264,9 @@ def test_an_unstated_rate_is_learned(run, rate, burst, headers):
 
 def test_one_429_holds_back_other_calls_to_that_model_only(run):
     async def main():
-        first = asyncio.create_task(ask(server.config()))
+        first = asyncio.create_task(create(server.config()))
         await asyncio.sleep(1)
-        await asyncio.gather(first, ask(server.config()), ask(server.config(model="other")))
+        await asyncio.gather(first, create(server.config()), create(server.config(model="other")))
 
     server = Server(headers={"retry-after": "30"})
     server.tokens = 0
@@ -337,7 +297,7 @@ def test_the_pace_is_forgotten_once_it_is_quiet(run):
 
 def test_a_cancelled_waiter_does_not_hold_up_the_line(run):
     async def main():
-        calls = [asyncio.create_task(ask(server.config(max_in_flight=1))) for _ in range(4)]
+        calls = [asyncio.create_task(create(server.config(max_in_flight=1))) for _ in range(4)]
         await asyncio.sleep(0.1)
         calls[1].cancel()
         await asyncio.wait(calls)
@@ -359,8 +319,8 @@ def test_threads_with_loops_of_their_own_share_a_limit():
 
     with Vendor("openai") as vendor, ThreadPoolExecutor(6) as pool:
         vendor.otherwise = answer
-        replies = list(pool.map(lambda _: asyncio.run(ask(vendor.config(max_in_flight=1))), range(18)))
-    assert {reply.message["content"] for reply in replies} == {"alone"}
+        made = list(pool.map(lambda _: asyncio.run(create(vendor.config(max_in_flight=1))), range(18)))
+    assert {reply.choices[0].text for reply in made} == {"alone"}
 
 
 def refusing(headers, **more):
@@ -385,12 +345,12 @@ def test_an_entry_that_refuses_everything_holds_a_call_no_longer_than_its_retrie
 
 def test_a_paused_entry_is_skipped_past_those_who_wait_for_it_and_is_tried_again_later(run):
     async def main():
-        alone = asyncio.gather(*(ask(first.config(requests_per_minute=30)) for _ in range(4)))
+        alone = asyncio.gather(*(create(first.config(requests_per_minute=30)) for _ in range(4)))
         await asyncio.sleep(5)
-        await ask(configs)
+        await create(configs)
         first.rate = first.burst = 100
         await alone
-        return (await ask(configs)).config_index
+        return (await create(configs)).config_id
 
     first, second, configs = refusing({"retry-after": "20"}, max_retries=0, requests_per_minute=30)
     assert (run(main()), [round(moment) for moment in second.accepted]) == (0, [5])
@@ -407,7 +367,7 @@ def test_a_stated_rate_holds_after_a_pause(run):
 def test_only_another_key_makes_another_account(run, header, most_open):
     async def main():
         await asyncio.gather(
-            *(ask(server.config(max_in_flight=1, default_headers={header: f"agent{n}"})) for n in range(5))
+            *(create(server.config(max_in_flight=1, default_headers={header: f"agent{n}"})) for n in range(5))
         )
 
     server = Server()
@@ -415,16 +375,17 @@ def test_only_another_key_makes_another_account(run, header, most_open):
     assert server.most_open == most_open
 
 
-@pytest.mark.parametrize(
-    ("stated", "name"), [(Limits(1, None, None), "max_in_flight"), (Limits(None, None, 6000), "tokens_per_minute")]
-)
-def test_a_call_gives_up_behind_one_that_holds_the_limit_and_is_never_sent(monkeypatch, stated, name):
+@pytest.mark.parametrize("stated", [{"max_in_flight": 1}, {"tokens_per_minute": 6000}])
+def test_a_call_gives_up_behind_one_that_holds_the_limit_and_is_never_sent(run, stated):
     async def main():
-        use_clock(monkeypatch, asyncio.get_running_loop())
-        gate = rate_limit.Allowance(stated)
-        await gate.enter(rate_limit.Share(4000), 1)
-        with pytest.raises(Failure, match=name):
-            await asyncio.wait_for(gate.enter(rate_limit.Share(4000), 1), 3600)
+        holder = asyncio.create_task(create(config | {"api_key": SlowKey(10**5).get, "timeout": 10**6}))
+        await asyncio.sleep(1)
+        with pytest.raises(ModelError, match=next(iter(stated))):
+            await asyncio.wait_for(create(config | {"timeout": 1, "max_retries": 0}), 3600)
+        holder.cancel()
+        await asyncio.wait([holder])
 
-    with asyncio.Runner(loop_factory=JumpingLoop) as runner:
-        runner.run(main())
+    server = Server()
+    config = server.config(max_tokens=4000, **stated)
+    run(main())
+    assert not server.accepted

@@ -1,16 +1,25 @@
 """What particular providers send, or demand, beyond their API's plain form."""
 
+import asyncio
 import json
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from agentflow import ContextOverflow, ModelRefusal
-from agentflow._models.providers import APIS
-from agentflow._models.response import read_body
-from tests.models.calling import ADD, HI, Watcher, ask, error, with_results
+from tests.models.calling import (
+    ADD,
+    HI,
+    Watcher,
+    ask,
+    ask_twice,
+    attempts,
+    create,
+    error,
+)
 from tests.models.vendors import Raw, Said, Vendor
 from tests.models.vendors.common import as_events, pieces
 
@@ -24,10 +33,10 @@ def failed(error, *more, headers=None):
 
 async def test_azure_reports_a_rate_limit_after_the_failed_response():
     reason = {"type": "error", "error": {"type": "too_many_requests", "message": "Slow down."}}
-    watcher = Watcher(stream=True)
+    watcher = Watcher()
     with Vendor("responses", failed(None, reason, headers={"Retry-After-Ms": "7"})) as vendor:
-        await ask(vendor.config(), watcher=watcher)
-    assert (watcher.log[1], watcher.delays) == ("not billed", [0.007])
+        await ask(vendor.config(), on_event=watcher, store="runs.db")
+    assert (await attempts(), watcher.delays) == (["failed", "paid"], [0.007])
 
 
 @pytest.mark.parametrize("code", ["bio_policy", "misalignment_policy_violation", "image_content_policy_violation"])
@@ -89,9 +98,12 @@ async def test_broken_arguments_go_back_as_an_object(broken):
 
 def calls_in(sent):
     events = [{"choices": [{"delta": {"tool_calls": [piece]}}]} for piece in sent]
-    answer = read_body(APIS["chat"], as_events([*events, {"choices": [{"finish_reason": "stop"}]}]))
-    assert len({call["id"] for call in answer.message["tool_calls"]}) == len(answer.message["tool_calls"])
-    return [(call["function"]["name"], call["function"]["arguments"]) for call in answer.message["tool_calls"]]
+    events += [{"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 1}}]
+    server = httpx.MockTransport(lambda _: httpx.Response(200, content=as_events(events)))
+    config = {"model": "m", "base_url": "http://127.0.0.1:1", "price": [0, 0], "http_client": server}
+    calls = asyncio.run(create(config, stream=True)).choices[0].message.tool_calls
+    assert len({call.id for call in calls}) == len(calls)
+    return [(call.function.name, call.function.arguments) for call in calls]
 
 
 ARGUMENTS = st.dictionaries(st.sampled_from("ab"), st.text('}{"x', max_size=3) | st.just({})).map(json.dumps)
@@ -126,9 +138,9 @@ def test_a_call_that_comes_again_under_its_id_is_one_call(first):
 async def test_reasoning_goes_back_where_it_came(name, stream):
     with Vendor(name, Said(calls=[("add", {"a": 1})])) as vendor:
         config = vendor.config(stream=stream, tools=[ADD])
-        reply = await ask(config)
-        [thought] = vendor.signatures
-        await ask(config, with_results(HI, reply))
+        thoughts = []
+        reply, _ = await ask_twice(config, before_next=lambda _: thoughts.extend(vendor.signatures))
+    [thought] = thoughts
     turn = vendor.seen[1].body["messages"][1]
     assert thought == (turn["content"][0]["thinking"][0]["text"] if name == "mistral" else turn["reasoning"])
     assert not reply.message["content"]
@@ -138,5 +150,5 @@ async def test_reasoning_that_a_server_refuses_is_left_out():
     refusal = error(400, "'messages.1' : for 'role:assistant' property 'reasoning' is unsupported")
     with Vendor("groq", Said(calls=[("add", {"a": 1})]), refusal) as vendor:
         config = vendor.config(tools=[ADD])
-        await ask(config, with_results(HI, await ask(config)))
+        await ask_twice(config)
     assert ["reasoning" in seen.text for seen in vendor.seen] == [False, True, False]

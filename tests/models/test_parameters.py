@@ -3,7 +3,6 @@
 import json
 from contextlib import suppress
 
-import httpx
 import pytest
 from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 from google.genai.types import GenerateContentConfig
@@ -11,8 +10,10 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
 from agentflow import ConfigError
-from agentflow._models.config import Config
-from tests.models.calling import ADD, ask
+from tests.models.calling import (
+    ADD,
+    request_for,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -23,19 +24,16 @@ LISTED = {
     ("google_vertex", "gemini-2.5-pro"): GenerateContentConfig.model_fields,
 }
 DICTS = ("reasoning", "text", "thinking", "output_config", "thinking_config", "tool_config", "tool_choice")
-TESTED_ELSEWHERE = {*Config.model_fields, "input", "function_call", "reasoning_effort", "should_return_http_response"}
+TESTED_ELSEWHERE = {
+    *("model", "messages", "input", "stream", "stream_options", "tools", "functions", "function_call"),
+    *("response_format", "n", "temperature", "top_p", "max_tokens", "max_completion_tokens", "max_output_tokens"),
+    *("reasoning_effort", "should_return_http_response"),
+}
 
 
 async def sent(api_type, model, **config):
-    """The request, as a mock in the network's place gets it."""
-
-    def keep(request):
-        raise LookupError(request)
-
-    address = {"base_url": "http://127.0.0.1:1", "api_key": "k", "http_client": httpx.MockTransport(keep)}
-    with pytest.raises(LookupError) as caught:
-        await ask({"api_type": api_type, "model": model, "price": [0, 0]} | address | config)
-    return caught.value.args[0]
+    address = {"base_url": "http://127.0.0.1:1", "api_key": "k"}
+    return await request_for({"api_type": api_type, "model": model} | address | config)
 
 
 @pytest.mark.parametrize(("api_type", "model"), LISTED)

@@ -1,10 +1,20 @@
+import json
+
 import pytest
+from pydantic import BaseModel
 
-from agentflow._models.config import target_of
+from tests.models.calling import ADD, HI, request_for
+
+pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:.*so it is not sent")]
 
 
-def quirks(api_type, model, **more):
-    return target_of({"api_type": api_type, "model": model, "api_key": "key"} | more).quirks
+class Point(BaseModel):
+    abscissa: int
+
+
+async def body_for(api_type, model, messages=HI, **more):
+    request = await request_for({"api_type": api_type, "model": model, "api_key": "key"} | more, messages)
+    return json.loads(request.content)
 
 
 @pytest.mark.parametrize(
@@ -27,9 +37,11 @@ def quirks(api_type, model, **more):
         ("google", "gemini-3.6-flash", False, "native"),
     ],
 )
-def test_a_models_name_selects_its_row(api_type, model, takes_temperature, schema):
-    found = quirks(api_type, model)
-    assert ("temperature" not in found.refused, found.schema) == (takes_temperature, schema)
+async def test_a_models_name_selects_its_row(api_type, model, takes_temperature, schema):
+    body = await body_for(api_type, model, temperature=0.25, response_format=Point)
+    prompt = str([body.pop(name, None) for name in ("messages", "system", "contents", "systemInstruction")])
+    assert ("0.25" in str(body)) == takes_temperature
+    assert ("abscissa" in str(body), "abscissa" in prompt) == (schema == "native", schema == "prompt")
 
 
 @pytest.mark.parametrize(
@@ -41,10 +53,18 @@ def test_a_models_name_selects_its_row(api_type, model, takes_temperature, schem
         ("http://127.0.0.1:8000/v1", "openai"),
     ],
 )
-def test_a_base_url_selects_its_row(url, row):
-    assert quirks(None, "m", base_url=url) == quirks(row, "m")
+async def test_a_base_url_selects_its_row(url, row):
+    call = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "add", "arguments": "{}"}}]}
+    history = [HI[0] | {"name": "ann"}, call, {"role": "tool", "tool_call_id": "a", "content": "3"}]
+    options = {"messages": history, "tools": [ADD], "seed": 1, "response_format": Point, "stream": True}
+    found = await body_for(None, "m", base_url=url, **options)
+    assert found == await body_for(row, "m", **options)
+    assert (found == await body_for("openai", "m", **options)) == (row == "openai")
 
 
-def test_a_config_replaces_fields_of_its_row():
-    found = quirks("openai", "o3", quirks={"refused": ["seed"], "names": "text"})
-    assert (found.refused, found.names, found.limit_name) == ({"seed"}, "text", "max_completion_tokens")
+async def test_a_config_replaces_fields_of_its_row():
+    messages = [HI[0] | {"name": name} for name in ("ann", "bob")]
+    quirks = {"refused": ["seed"], "names": "text"}
+    body = await body_for("openai", "o3", messages, quirks=quirks, seed=1, temperature=0, max_tokens=9)
+    assert body.keys() == {"model", "messages", "stream", "temperature", "max_completion_tokens"}
+    assert "bob: hi" in str(body["messages"]) and "'name'" not in str(body["messages"])

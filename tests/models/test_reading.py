@@ -1,3 +1,6 @@
+"""The pure parsers of replies and files, fed thousands of cut and damaged inputs."""
+
+import base64
 import json
 from contextlib import suppress
 from functools import cache
@@ -8,14 +11,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentflow._models.failures import Failure, from_status
+from agentflow._models.prices import extra_tokens
 from agentflow._models.providers import APIS
+from agentflow._models.providers.converse import FrameParser
 from agentflow._models.response import EventParser, StreamReader, read_body
+from tests.models.test_clouds import CALL, EVENTS, THOUGHT, USAGE, frame
 from tests.models.vendors import Said, Vendor
 from tests.models.vendors.common import Seen, as_events
 
 VENDOR_OF = {"chat": "deepseek", "responses": "responses", "messages": "anthropic", "gemini": "google"}
 SAID = Said("é\u2028🙂\r\n data: x", [("add", {"a": "ü"}), ("add", {})])
-every_api = pytest.mark.parametrize("api", VENDOR_OF)  # Bedrock's binary streams are in test_clouds.py.
+every_api = pytest.mark.parametrize("api", VENDOR_OF)  # Bedrock's streams are binary, and have their own tests.
 anything = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["type", "text", "code"]), inner),
@@ -222,3 +228,35 @@ def test_an_error_is_not_undone_by_an_orderly_end(report):
     with pytest.raises(Failure, match="boom") as caught:
         read("chat", deltas({"content": "The answer is"}).replace(b"data: [DONE]", report + b"\n\ndata: [DONE]"))
     assert caught.value.retry
+
+
+@given(st.integers(1, 300))
+def test_frames_may_be_split_anywhere(size):
+    data, parser = b"".join(frame(*event) for event in EVENTS), FrameParser()
+    events = [event for start in range(0, len(data), size) for event in parser.feed(data[start : start + size])]
+    assert list(map(json.loads, events)) == [dict([event]) for event in EVENTS]
+
+
+@given(st.data())
+def test_a_misshapen_bedrock_reply_is_an_answer_or_a_failure(data):
+    events = [list(event) for event in EVENTS]
+    chosen = data.draw(st.sampled_from(events))
+    chosen[1] = damaged(chosen[1], data)
+    with suppress(Failure):
+        reader = StreamReader(APIS["converse"])
+        list(reader.feed(b"".join(frame(*event) for event in events)))
+        assert isinstance(reader.answer().message["content"], str | None)
+    whole = {"output": {"message": {"content": [THOUGHT, CALL]}}, "stopReason": "tool_use", "usage": USAGE}
+    with suppress(Failure):
+        answer = read_body(APIS["converse"], json.dumps(damaged(whole, data)).encode())
+        assert isinstance(answer.message["content"], str | None)
+
+
+@given(
+    st.sampled_from([b"\x89PNG\r\n\x1a\n", b"\xff\xd8", b"GIF89a", b"%PDF /ObjStm stream\n"]), st.binary(), st.text()
+)
+def test_any_bytes_reserve_something_within_the_window(start, rest, tail):
+    data = base64.b64encode(start + rest).decode() + tail
+    for kind in ("image/png", "application/pdf"):
+        part = {"type": "image_url", "image_url": f"data:{kind};base64,{data}"}
+        assert 0 < len(data) + extra_tokens([part], "gpt-4o", 9000) <= 9000

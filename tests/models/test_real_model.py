@@ -1,9 +1,18 @@
 import json
+from contextlib import suppress
+from typing import Literal
 
 import pytest
+from pydantic import create_model
 
-from agentflow._values.errors import ContextOverflow
-from tests.models.calling import ADD, Watcher, ask, with_results
+from agentflow import ContextOverflow, InvalidOutput
+from tests.models.calling import (
+    ADD,
+    Watcher,
+    ask,
+    reserved,
+    with_results,
+)
 from tests.support.local_model import local_model  # noqa: F401
 
 # The first test's time includes downloading and converting the model.
@@ -18,12 +27,13 @@ def config(request, local_model):  # noqa: F811
 
 
 async def test_a_reply_is_the_same_streamed_and_not(config):
-    watcher = Watcher(stream=True)
-    plain, streamed = await ask(config, QUESTION), await ask(config, QUESTION, watcher)
+    watcher = Watcher()
+    plain, streamed = await ask(config, QUESTION), await ask(config, QUESTION, on_event=watcher)
     assert "Paris" in plain.message["content"] and "Paris" in streamed.message["content"]
     assert "".join(watcher.tokens) == streamed.message["content"] and len(watcher.tokens) > 1
     assert plain.usage.prompt_tokens == streamed.usage.prompt_tokens > 0
-    assert streamed.usage.prompt_tokens <= watcher.quotes[0].input_tokens and streamed.usage.completion_tokens > 0
+    assert streamed.usage.prompt_tokens <= await reserved(config, QUESTION) - 16
+    assert streamed.usage.completion_tokens > 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -38,12 +48,14 @@ async def test_a_tool_loop(config, stream):
 
 
 async def test_structured_output(config):
-    schema = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
-    reply = await ask(config | {"max_tokens": 30}, QUESTION, schema=schema)
+    watcher, place = Watcher(), create_model("Place", city=(Literal["Paris", "Rome"], ...))
+    asked = ask(config | {"max_tokens": 30, "stream": False}, QUESTION, output_type=place, on_event=watcher)
     if config["api_type"] == "openai":
-        assert json.loads(reply.message["content"]) == {"city": "Paris"}
+        assert json.loads((await asked).message["content"]) == {"city": "Paris"}
     else:  # there this server enforces no schema, so the model must be told of it
-        assert reply.usage.prompt_tokens > (await ask(config, QUESTION)).usage.prompt_tokens + 30
+        with suppress(InvalidOutput):
+            await asked
+        assert watcher.costs[0].prompt_tokens > (await ask(config, QUESTION)).usage.prompt_tokens + 30
 
 
 async def test_a_history_that_ends_in_two_replies(config):

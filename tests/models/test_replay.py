@@ -4,10 +4,16 @@ import json
 
 import pytest
 
-from agentflow._models.providers import APIS
-from agentflow._models.response import StreamReader
-from agentflow._values.calls import NATIVE
-from tests.models.calling import ADD, HI, ask, error, with_results
+from tests.models.calling import (
+    ADD,
+    HI,
+    Watcher,
+    ask,
+    ask_twice,
+    error,
+    new_model,
+    with_results,
+)
 from tests.models.vendors import Raw, Said, Vendor
 from tests.models.vendors.common import as_events
 
@@ -21,23 +27,25 @@ PLAIN = {"choices": [{"message": {"content": "ok"}}], "usage": {"prompt_tokens":
 async def test_a_server_known_only_by_its_url_gets_its_signatures_back(name, stream):
     with Vendor(name, ONE_CALL) as vendor:
         config = vendor.config(api_type=None, stream=stream)
-        reply = await ask(config, tools=[ADD])
-        [signature] = vendor.signatures
-        await ask(config, with_results(HI, reply), tools=[ADD])
+        made = []
+        await ask_twice(config, tools=[ADD], before_next=lambda _: made.extend(vendor.signatures))
+    [signature] = made
     assert signature in vendor.seen[1].text
 
 
 async def test_two_providers_behind_one_host_do_not_share_reasoning():
     with Vendor("openrouter", ONE_CALL) as vendor:
-        reply = await ask(vendor.config(), tools=[ADD])
-        await ask(vendor.config(api_type="openai"), with_results(HI, reply), tools=[ADD])
+        config = vendor.config()
+        del config["api_type"]
+        await ask_twice(
+            config, tools=[ADD], api_type="openrouter", before_next=lambda call: call.options.update(api_type="openai")
+        )
     assert not any(signature in vendor.seen[1].text for signature in vendor.signatures)
 
 
 async def test_thinking_that_cannot_start_warns():
-    with Vendor("anthropic", ONE_CALL) as vendor:
+    with Vendor("anthropic", ONE_CALL, model=new_model("claude-sonnet-4-5")) as vendor:
         reply = await ask(vendor.config(), tools=[ADD])
-        reply.native = None
         with pytest.warns(UserWarning, match="no `thinking`"):
             await ask(
                 vendor.config(thinking={"type": "enabled", "budget_tokens": 2000}), with_results(HI, reply), tools=[ADD]
@@ -53,8 +61,7 @@ async def test_text_between_thoughts_goes_back_in_its_places(edit, expected):
         first, second = ({"type": "thinking", "thinking": text, "signature": vendor.sign()} for text in "AB")
         one, cited, two = ({"type": "text", "text": text} for text in ("One, ", "cited.", "Two."))
         vendor.script.append(Raw({"content": [first, one, cited, second, two], "usage": {"input_tokens": 1}}))
-        reply = await ask(vendor.config())
-        await ask(vendor.config(), [*HI, reply.message | edit | {NATIVE: json.loads(json.dumps(reply.native))}, *HI])
+        await ask_twice(vendor.config(), before_next=lambda call: call.messages[1].update(edit))
     blocks = vendor.seen[1].body["messages"][1]["content"]
     assert [block.get("text") or block["thinking"] for block in blocks] == expected
 
@@ -66,8 +73,7 @@ async def test_each_message_of_a_response_keeps_its_phase():
         for phase, text in said.items()
     ]
     with Vendor("responses", Raw({"output": items, "usage": {"input_tokens": 1}})) as vendor:
-        reply = await ask(vendor.config())
-        await ask(vendor.config(), [*HI, reply.message | {NATIVE: reply.native}, *HI])
+        reply, _ = await ask_twice(vendor.config())
     assert {item["phase"]: item["content"] for item in vendor.seen[1].body["input"][1:3]} == said
     events = []
     for item, text in zip(items, said.values(), strict=True):
@@ -75,8 +81,11 @@ async def test_each_message_of_a_response_keeps_its_phase():
             {"type": "response.output_text.delta", "delta": text},
             {"type": "response.output_item.done", "item": item},
         ]
-    streamed = "".join(StreamReader(APIS["responses"]).feed(as_events(events)))
-    assert streamed == reply.message["content"] == "Let me think.\n\n42"
+    events.append({"type": "response.completed", "response": {"output": items, "usage": {"input_tokens": 1}}})
+    watcher = Watcher()
+    with Vendor("responses", Raw(as_events(events), kind="text/event-stream")) as vendor:
+        await ask(vendor.config(), on_event=watcher)
+    assert "".join(watcher.tokens) == reply.message["content"] == "Let me think.\n\n42"
 
 
 async def test_a_call_without_a_signature_gets_the_stand_in_once_the_server_asks():
@@ -107,6 +116,5 @@ async def test_a_server_that_refuses_its_own_reasoning_is_asked_without():
 
     with Vendor("openai") as vendor:
         vendor.respond = refuse
-        reply = await ask(vendor.config())
-        await ask(vendor.config(), [*HI, reply.message | {NATIVE: reply.native}, *HI])
+        await ask_twice(vendor.config())
     assert sent == [False, True, False]

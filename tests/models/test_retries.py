@@ -8,8 +8,8 @@ from email.utils import formatdate
 
 import pytest
 
-from agentflow._models import response, retry
-from agentflow._values.errors import (
+from agentflow import (
+    Budget,
     ContextOverflow,
     ModelAccessDenied,
     ModelError,
@@ -17,23 +17,37 @@ from agentflow._values.errors import (
     ModelTimeout,
     ModelUnavailable,
 )
-from tests.models.calling import ADD, AT_ONCE, HI, Watcher, ask, error, with_results
+from tests.models.calling import (
+    ADD,
+    AT_ONCE,
+    HI,
+    Watcher,
+    ask,
+    ask_twice,
+    attempts,
+    error,
+    new_model,
+    reserved,
+)
 from tests.models.vendors import NATIVE_APIS, Raw, Said, Vendor
 from tests.support.clock import skip_ahead
 from tests.support.lab import eventually
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
+SMALLEST_LIMIT = 16
+"""What a budget with no room would add to a request that has no output limit."""
 EVENTS = "text/event-stream"
 ONE_WORD = b'data: {"choices": [{"delta": {"content": "half"}}]}\n\n'
 
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr(retry, "backoff", lambda failures: 0.001 * 2**failures)
+    set_limits(monkeypatch, backoff=lambda failures: 0.001 * 2**failures)
 
 
 @pytest.mark.parametrize(
-    ("raw", "kind", "attempts"),
+    ("raw", "kind", "count"),
     [
         *((error(status), ModelUnavailable, 3) for status in (408, 409, 429, 498, 500, 503, 529)),
         *((error(status), ModelError, 1) for status in (400, 404, 422)),
@@ -72,12 +86,12 @@ def no_backoff(monkeypatch):
         (Raw(itertools.repeat(b"x" * 4096), 400), ModelError, 1),
     ],
 )
-async def test_each_failure_has_its_error_and_its_number_of_attempts(raw, kind, attempts):
+async def test_each_failure_has_its_error_and_its_number_of_attempts(raw, kind, count):
     with Vendor("openai") as vendor, pytest.raises(ModelError) as caught:
         vendor.otherwise = raw
         await ask(vendor.config())
     failure = caught.value
-    assert (type(failure), len(vendor.seen)) == (kind, attempts)
+    assert (type(failure), len(vendor.seen)) == (kind, count)
     facts = (failure.provider, failure.model, failure.status, failure.request_id)
     assert facts == ("openai", "gpt-4o", raw.status, "req-77")
     assert all(str(fact) in str(failure) for fact in facts) and len(str(failure)) < 1000
@@ -88,9 +102,9 @@ async def test_the_wait_is_the_servers_or_else_it_doubles():
     script = [error(500, headers={}), error(500, headers={}), error(503, headers={"Retry-After": "0.01"}), gemini]
     watcher = Watcher()
     with Vendor("openai", *script) as vendor:
-        await ask(vendor.config(max_retries=4), watcher=watcher)
+        await ask(vendor.config(max_retries=4), on_event=watcher, store="runs.db")
     assert watcher.delays == [0.001, 0.002, 0.01, 0.02]
-    assert watcher.log == ["starting", "not billed", "retrying"] * 4 + ["starting", "succeeded"]
+    assert await attempts() == ["failed"] * 4 + ["paid"]
 
 
 @pytest.mark.parametrize("name", NATIVE_APIS)
@@ -100,11 +114,11 @@ async def test_a_stream_that_breaks_off_is_asked_again(name, ending):
         events = vendor.raw(seen, "a first reply that is lost " * 3).body.replace(b"\r", b"").split(b"\n\n")
         return Raw(b"\n\n".join([*events[: len(events) * 3 // 4], ending]), kind=EVENTS)
 
-    watcher = Watcher(stream=True)
+    watcher = Watcher()
     with Vendor(name, half, "second") as vendor:
-        reply = await ask(vendor.config(), watcher=watcher)
+        reply = await ask(vendor.config(), on_event=watcher, store="runs.db")
     assert (reply.message["content"], "".join(watcher.tokens)) == ("second", "second")
-    assert watcher.log == ["starting", "possibly billed", "retrying", "starting", "succeeded"]
+    assert await attempts() == ["possibly_billed", "paid"]
 
 
 def dripping(vendor, first, then=b""):
@@ -124,11 +138,11 @@ def dripping(vendor, first, then=b""):
     ],
 )
 async def test_a_reply_that_stalls_or_never_ends(limits, then, kind, words):
-    watcher = Watcher(stream=True)
+    watcher = Watcher()
     with Vendor("openai") as vendor, pytest.raises(kind, match=words):
         vendor.otherwise = Raw(dripping(vendor, ONE_WORD, then), kind=EVENTS)
-        await ask(vendor.config(max_retries=0, **limits), watcher=watcher)
-    assert watcher.log == ["starting", "possibly billed"]
+        await ask(vendor.config(max_retries=0, **limits), on_event=watcher, store="runs.db")
+    assert await attempts() == ["possibly_billed"]
 
 
 @pytest.mark.parametrize(("timeout", "for_the_body"), [(600, 30), (30, 600)])
@@ -139,7 +153,7 @@ async def test_an_errors_status_stands_though_its_body_stalls(monkeypatch, timeo
         vendor.closing.wait()
 
     sent = []
-    monkeypatch.setattr(response, "ERROR_BODY_SECONDS", for_the_body)
+    set_limits(monkeypatch, ERROR_BODY_SECONDS=for_the_body)
     skip_ahead(monkeypatch, 30, once=lambda: sent)
     with Vendor("openai") as vendor, pytest.raises(ModelAccessDenied):
         vendor.otherwise = Raw(stalling(), 401)
@@ -148,7 +162,7 @@ async def test_an_errors_status_stands_though_its_body_stalls(monkeypatch, timeo
 
 
 async def test_a_finished_stream_that_stays_open_is_whole(monkeypatch):
-    monkeypatch.setattr(response, "LINGER_SECONDS", 0.02)
+    set_limits(monkeypatch, LINGER_SECONDS=0.02)
     with Vendor("openai", lambda seen: Raw(dripping(vendor, vendor.raw(seen, "all").body), kind=EVENTS)) as vendor:
         assert (await ask(vendor.config(stream=True))).message["content"] == "all"
 
@@ -168,24 +182,29 @@ PLAIN = {"choices": [{"message": {"content": "plain"}}]}
 
 
 async def test_missing_usage_is_estimated():
-    watcher, image = Watcher(stream=True), {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    with Vendor("openai", Raw(PLAIN)) as vendor, pytest.warns(UserWarning, match="no usage.*estimated"):
-        usage = (await ask(vendor.config(max_tokens=900), [{"role": "user", "content": [image]}], watcher)).usage
+    watcher, image = Watcher(), {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    with (
+        Vendor("openai", Raw(PLAIN), model=new_model("m")) as vendor,
+        pytest.warns(UserWarning, match="no usage.*estimated"),
+    ):
+        usage = (
+            await ask(vendor.config(max_tokens=900), [{"role": "user", "content": [image]}], on_event=watcher)
+        ).usage
     assert watcher.tokens == ["plain"] and 1500 <= usage.prompt_tokens < 1520 and 0 < usage.completion_tokens < 20
 
 
 @pytest.mark.parametrize("usage", [None, {"prompt_tokens": 0, "completion_tokens": 0}])
-@pytest.mark.parametrize(("own", "added"), [(900, None), (None, 900)])
-async def test_under_a_budget_missing_usage_counts_as_all_that_was_reserved(usage, own, added):
-    watcher = Watcher(limit=added)
-    watcher.is_capped = True
-    with Vendor("openai", Raw(PLAIN | {"usage": usage})) as vendor, pytest.warns(UserWarning, match="no usage.*budget"):
-        reply = await ask(vendor.config(max_tokens=own), watcher=watcher)
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (watcher.quotes[0].input_tokens, 900)
+@pytest.mark.parametrize("own", [900, None])
+async def test_under_a_budget_missing_usage_counts_as_all_that_was_reserved(usage, own):
+    vendor = Vendor("openai", Raw(PLAIN | {"usage": usage}), model=new_model("m"))
+    with vendor, pytest.warns(UserWarning, match="no usage.*budget"):
+        reply = await ask(vendor.config(max_tokens=own), budget=Budget(tokens=8000))
+    assert reply.usage.completion_tokens == vendor.seen[0].body["max_tokens"] >= 900
+    assert reply.usage.prompt_tokens == await reserved(vendor.config(max_tokens=own)) - (own or SMALLEST_LIMIT)
 
 
 async def test_a_connection_found_closed_gets_one_retry_for_free(monkeypatch):
-    monkeypatch.setattr(response, "STALE_SECONDS", 60)
+    set_limits(monkeypatch, STALE_SECONDS=60)
     with Vendor("openai", None, "back", None, None) as vendor:
         assert (await ask(vendor.config(max_retries=0))).message["content"] == "back"
         with pytest.raises(ModelUnavailable, match="connection broke"):
@@ -199,9 +218,9 @@ async def test_failover_goes_in_order_and_the_error_tells_of_every_entry():
         closed.bind(("127.0.0.1", 0))
         down = {"model": "down", "base_url": f"http://127.0.0.1:{closed.getsockname()[1]}", "price": [0, 0]}
         with pytest.raises(ModelError, match="gone") as caught:
-            await ask([down | {"max_retries": 0}, vendor.config()], watcher=watcher)
+            await ask([down | {"max_retries": 0}, vendor.config()], on_event=watcher, store="runs.db")
     assert "'down'" in caught.value.__notes__[0] and "cannot be reached" in caught.value.__notes__[0]
-    assert watcher.log == ["starting", "not billed", "retrying", "starting", "not billed"]
+    assert (await attempts(), watcher.delays) == (["failed", "failed"], [0])
 
 
 @pytest.mark.parametrize("status", [200, 401])
@@ -216,14 +235,14 @@ async def test_no_key_reaches_an_error(status):
 
 
 async def test_cancelling_settles_the_attempt_and_frees_its_place():
-    watcher = Watcher(stream=True)
+    watcher = Watcher()
     with Vendor("openai", lambda seen: Raw(dripping(vendor, ONE_WORD), kind=EVENTS)) as vendor:
-        call = asyncio.create_task(ask(vendor.config(max_in_flight=1), watcher=watcher))
+        call = asyncio.create_task(ask(vendor.config(max_in_flight=1), on_event=watcher, store="runs.db"))
         await eventually(lambda: watcher.tokens)
         call.cancel()
         await asyncio.wait([call])
         assert (await ask(vendor.config(max_in_flight=1))).message["content"] == "fine"
-    assert call.cancelled() and watcher.log == ["starting", "possibly billed"]
+    assert call.cancelled() and await attempts() == ["possibly_billed"]
 
 
 @pytest.mark.filterwarnings("ignore:.*does not take `temperature`")
@@ -275,7 +294,7 @@ async def test_a_template_that_wants_its_system_message_first():
 async def test_reasoning_that_is_refused_is_left_out():
     script = [Said(calls=[("add", {})]), error(400, "Invalid `signature` in `thinking` block")]
     with Vendor("anthropic", *script) as vendor:
-        await ask(vendor.config(), with_results(HI, await ask(vendor.config(), tools=[ADD])), tools=[ADD])
+        await ask_twice(vendor.config(), tools=[ADD])
     assert ["signature" in seen.text for seen in vendor.seen] == [False, True, False]
 
 
@@ -287,17 +306,17 @@ async def test_azure_tries_a_dotted_name_without_its_dots_and_then_with_them():
 
 @pytest.mark.parametrize("name", NATIVE_APIS)
 async def test_a_quote_bounds_the_request_and_a_budgets_limit_is_sent(name):
-    watcher = Watcher(limit=123)
+    messages = [{"role": "user", "content": "é" * 500}]
     with Vendor(name) as vendor:
-        await ask(vendor.config(), [{"role": "user", "content": "é" * 500}], watcher)
-    [quote] = watcher.quotes
-    assert 1000 < quote.input_tokens < 1300 and (quote.output_limit, quote.price(1000, 1000)) == (None, 3)
-    assert 'okens": 123' in json.dumps(vendor.seen[0].body)
+        prompt = await reserved(vendor.config(), messages) - SMALLEST_LIMIT
+        await ask(vendor.config(), messages, budget=Budget(tokens=prompt + 123))
+    assert 1000 < prompt < 1300 and 'okens": 123' in json.dumps(vendor.seen[0].body)
+    assert await reserved(vendor.config(), messages, "usd") == pytest.approx((prompt + 2 * SMALLEST_LIMIT) / 1000)
 
 
 async def test_a_quote_covers_every_choice():
-    own, added = Watcher(), Watcher(limit=90)
     with Vendor("openai") as vendor:
-        await ask(vendor.config(n=3, max_tokens=10), watcher=own)
-        await ask(vendor.config(n=3), watcher=added)
-    assert (own.quotes[0].output_limit, vendor.seen[1].body["max_tokens"]) == (30, 30)
+        prompt = await reserved(vendor.config(n=3)) - 3 * SMALLEST_LIMIT
+        await ask(vendor.config(n=3), budget=Budget(tokens=prompt + 90))
+    one, three = [await reserved(vendor.config(n=n, max_tokens=10)) for n in (1, 3)]
+    assert (three - one, vendor.seen[0].body["max_tokens"]) == (20, 30)

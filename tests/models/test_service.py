@@ -1,19 +1,28 @@
 import copy
-import json
 import subprocess
 import sys
 from types import SimpleNamespace
 
-import httpx
 import pytest
 from pydantic import BaseModel, SecretStr
 
-from agentflow._cache.backends import InMemoryCache
-from agentflow._models import Models
-from agentflow._values.calls import NATIVE, ModelRequest
-from agentflow._values.errors import ConfigError
-from tests.models.calling import ADD, HI, Watcher, ask, error
+from agentflow import Budget, BudgetExceeded, ConfigError, a_initiate_chats
+from agentflow.cache.in_memory_cache import InMemoryCache
+from agentflow.testing import ScriptedModel
+from tests.models.calling import (
+    ADD,
+    HI,
+    Watcher,
+    ask,
+    ask_twice,
+    create,
+    error,
+    pair,
+    reasoning_of,
+    request_for,
+)
 from tests.models.vendors import Said, Vendor
+from tests.support.lab import entry as chat
 
 pytestmark = pytest.mark.anyio
 LOCAL = {"model": "m", "base_url": "http://127.0.0.1:1/v1"}
@@ -35,31 +44,42 @@ async def test_the_entry_outranks_the_llm_config_which_outranks_the_call():
 
 
 @pytest.mark.parametrize(("said", "wanted", "streams"), [(None, True, True), (False, True, False), (True, False, True)])
-async def test_when_a_call_streams(said, wanted, streams):
-    watcher = Watcher(wanted)
+async def test_when_a_call_streams(said, wanted, streams, capsys):
+    watcher = Watcher()
     with Vendor("openai") as vendor:
-        await ask(vendor.config(stream=said), watcher=watcher)
-    assert vendor.seen[0].body["stream"] == bool(watcher.tokens) == streams
+        await (ask(vendor.config(stream=said), on_event=watcher) if wanted else create(vendor.config(stream=said)))
+    assert vendor.seen[0].body["stream"] == bool(watcher.tokens or capsys.readouterr().out) == streams
 
 
 async def test_context_fills_functions_always_and_format_strings_if_allowed():
     messages = [{"role": "user", "content": "a {x}"}, {"role": "user", "content": lambda context: f"b {context['x']}"}]
     with Vendor("openai") as vendor:
         for allowed in (False, True):
-            await ask(vendor.config(allow_format_str_template=allowed), messages, context={"x": 1})
+            await create(vendor.config(allow_format_str_template=allowed), messages, context={"x": 1})
     assert [[m["content"] for m in seen.body["messages"]] for seen in vendor.seen] == [["a {x}", "b 1"], ["a 1", "b 1"]]
 
 
-def test_identity_holds_what_decides_the_reply_and_nothing_else():
-    def identity(options=None, **config):
-        request = ModelRequest([{"role": "user", "content": "{x}"}], options or {})
-        return json.dumps(Models(LOCAL | config).identity(request))
+def cache_hits():
+    """A function that makes a call, and says whether an earlier one had the same identity."""
+    cache, [scripted] = InMemoryCache(), ScriptedModel(default='{"value": 1}').llm_config["config_list"]
 
+    async def is_hit(options=None, **config):
+        messages = [{"role": "user", "content": "{x}"}]
+        return (await ask(scripted | LOCAL | config, messages, cache=cache, **options or {})).usage.cached
+
+    return is_hit
+
+
+async def test_identity_holds_what_decides_the_reply_and_nothing_else():
+    is_hit = cache_hits()
     private = {"api_key": "k", "base_url": "http://127.0.0.1:2", "timeout": 1, "stream": True, "price": [1, 1]}
-    assert identity(**private, extra_headers={"a": "b"}, hf_token="t", max_in_flight=1, cache_seed=1) == identity()
-    templated = [identity({"context": {"x": x}}, allow_format_str_template=True) for x in (1, 2)]
-    changed = [identity(model="n"), identity(temperature=0), identity(response_format=Answer), identity(tools=[ADD])]
-    assert len({identity(), *changed, *templated, identity({"functions": [ADD["function"]]})}) == 8
+    assert not await is_hit()
+    assert await is_hit(**private, extra_headers={"a": "b"}, hf_token="t", max_in_flight=1, cache_seed=1)
+    for x in (1, 2):
+        assert not await is_hit({"context": {"x": x}}, allow_format_str_template=True)
+    for change in ({"model": "n"}, {"temperature": 0}, {"response_format": Answer}, {"tools": [ADD]}):
+        assert not await is_hit(**change)
+    assert not await is_hit({"functions": [ADD["function"]]})
 
 
 @pytest.mark.parametrize(
@@ -89,17 +109,15 @@ def test_identity_holds_what_decides_the_reply_and_nothing_else():
         ({"config_list": ["gpt-4o"]}, "list of dicts"),
     ],
 )
-def test_a_bad_config_is_named(config, words):
+async def test_a_bad_config_is_named(config, words):
     with pytest.raises(ConfigError, match=words) as caught:
-        Models(LOCAL | config).check()
+        await ask(LOCAL | config, budget=Budget(calls=0))
     assert "secret" not in str(caught.value)
 
 
 async def test_a_parameter_that_is_not_json_is_named_before_any_attempt():
-    watcher = Watcher()
     with pytest.raises(ConfigError, match="`metadata`"):
-        await ask(LOCAL | {"price": [0, 0], "metadata": object()}, watcher=watcher)
-    assert not watcher.log
+        await ask(LOCAL | {"price": [0, 0], "metadata": object()}, budget=Budget(calls=0))
 
 
 CHAT = "/chat/completions"
@@ -158,42 +176,33 @@ CHAT = "/chat/completions"
     ],
 )
 async def test_addresses_and_keys(config, environment, url, header, monkeypatch):
-    """The mock stands in for the network, so nothing is sent to these addresses."""
-
-    def refuse(request):
-        raise LookupError(request)
-
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(LookupError) as caught:
-        await ask({"model": "m", "price": [0, 0], "http_client": httpx.MockTransport(refuse)} | config)
-    [request] = caught.value.args
+    request = await request_for({"model": "m"} | config)
     assert (str(request.url), request.headers.get(header[0])) == (url, header[1])
 
 
 async def test_a_cache_hit_makes_no_attempt_even_after_failover():
-    cache, watcher = InMemoryCache(), Watcher()
+    cache = InMemoryCache()
     with Vendor("openai", error(404)) as down, Vendor("anthropic") as up:
-        models = Models({"config_list": [down.config(), up.config()]})
-        paid = await models.complete(ModelRequest(HI), cache=cache)
-        again = await models.complete(ModelRequest(HI), watcher, cache=cache)
-        await models.complete(ModelRequest(HI), cache=cache, scope="another tenant")
-    assert (paid.usage.cached, again.usage.cached, again.native, watcher.log) == (False, True, paid.native, [])
+        configs = [down.config(), up.config()]
+        paid = await ask(configs, cache=cache)
+        again = await ask(configs, cache=cache, budget=Budget(calls=0))
+        await ask(configs, cache=cache, scope="another tenant")
+    assert (paid.usage.cached, again.usage.cached, again.native) == (False, True, paid.native)
     assert (len(down.seen), len(up.seen)) == (2, 1)
 
 
-def test_azures_deployments_differ_though_their_model_is_the_same():
-    def identity(**more):
-        return Models(LOCAL | {"api_type": "azure"} | more).identity(ModelRequest(HI))
-
-    assert identity() == identity(azure_deployment="m") != identity(azure_deployment="tuned")
-    assert identity(azure_deployment="tuned") == identity(base_url="http://127.0.0.1:1/openai/deployments/tuned")
+async def test_azures_deployments_differ_though_their_model_is_the_same():
+    is_hit, named = cache_hits(), [{}, {"azure_deployment": "m"}, {"azure_deployment": "tuned"}]
+    named.append({"base_url": "http://127.0.0.1:1/openai/deployments/tuned"})
+    assert [await is_hit(api_type="azure", **more) for more in named] == [False, True, False, True]
 
 
 async def test_a_reply_that_a_budget_cut_off_is_not_cached():
-    with Vendor("openai", Said("ha", finish="length"), "whole") as vendor:
-        replies = [await ask(vendor.config(cache_seed=1), watcher=Watcher(limit=16)) for _ in range(2)]
-    assert [(reply.message["content"], reply.usage.cached) for reply in replies] == [("whole", False), ("whole", True)]
+    with Vendor("openai", Said("ha", finish="length"), "whole", model="m") as vendor:
+        made = [await ask(vendor.config(cache_seed=1), budget=Budget(tokens=9000)) for _ in range(2)]
+    assert [(reply.message["content"], reply.usage.cached) for reply in made] == [("whole", False), ("whole", True)]
 
 
 async def test_filter_func_moves_on_to_the_next_entry():
@@ -202,21 +211,22 @@ async def test_filter_func_moves_on_to_the_next_entry():
 
     with Vendor("openai", "bad", "good", "bad", error(404), "worse") as vendor:
         configs = [vendor.config(model=name) for name in "abc"]
-        replies = [await ask(configs, filter_func=is_good, context={"wanted": "good"}) for _ in range(2)]
-    assert [(reply.message["content"], reply.config_index) for reply in replies] == [("good", 1), ("worse", 2)]
+        made = [await ask(configs, filter_func=is_good, context={"wanted": "good"}) for _ in range(2)]
+    assert [(reply.message["content"], reply.config_index) for reply in made] == [("good", 1), ("worse", 2)]
 
 
 async def test_round_robin_wraps_around():
     with Vendor("openai", "a", error(404), "a") as vendor:
-        models = Models({"config_list": [vendor.config(model=name) for name in "ab"], "routing_method": "round_robin"})
-        for _ in range(2):
-            await models.complete(ModelRequest(HI))
+        await ask_twice({"config_list": [vendor.config(model=name) for name in "ab"], "routing_method": "round_robin"})
     assert [seen.body["model"] for seen in vendor.seen] == ["a", "b", "a"]
 
 
-async def test_unpriced_names_the_models_without_a_ceiling():
+async def test_a_cap_in_dollars_names_the_models_without_a_ceiling():
     entries = [LOCAL, LOCAL | {"model": "gpt-4o"}, LOCAL | {"model": "paid", "price": 0}]
-    assert await Models({"config_list": entries}).unpriced() == ["m"]
+    with pytest.raises(ConfigError, match="'m'"):
+        await ask(entries[::-1], budget=Budget(usd=0))
+    with pytest.raises(BudgetExceeded):
+        await ask(entries[1:], budget=Budget(usd=0))
 
 
 class Mine:
@@ -248,25 +258,35 @@ class MineAsync(Mine):
 
 @pytest.mark.parametrize(("cls", "price", "cost"), [(Mine, None, 0.5), (MineAsync, [1000, 1000], 3)])
 async def test_a_custom_client(cls, price, cost):
+    async def keep(call, proceed):
+        call.messages = messages
+        made.append(await proceed(call))
+        return made[-1]
+
     entry = {"model": "mine", "model_client_cls": cls.__name__, "device": "cpu"}
-    models, seen, watcher = Models({"config_list": [entry | {"api_key": "k", "price": price}]}), [], Watcher(limit=20)
-    messages = [HI[0] | {NATIVE: {"origin": "elsewhere"}}]
+    user, bot = pair([entry | {"api_key": "k", "price": price}])
+    seen, made, messages = [], [], [HI[0] | await reasoning_of("anthropic")]
     with pytest.raises(RuntimeError, match="not registered"):
-        await models.complete(ModelRequest(messages))
+        await bot.client.a_create(messages=messages)
     with pytest.raises(ValueError, match="Answer"):
-        models.register_client(Answer)
-    models.register_client(cls, seen=seen)
-    reply = await models.complete(ModelRequest(messages), watcher)
-    assert (seen[0]["api_key"], seen[1]) == ("k", entry | {"messages": HI, "max_tokens": 20})
+        bot.register_model_client(Answer)
+    bot.register_model_client(cls, seen=seen)
+    await a_initiate_chats([chat(user, bot)], middleware=[keep], budget=Budget(tokens=10**6, calls=1))
+    [reply] = made
+    assert (seen[0]["api_key"], seen[1]) == ("k", entry | {"messages": HI, "max_tokens": 4096})
     assert reply.message["tool_calls"][0]["function"] == {"name": "add", "arguments": "{}"}
     assert (reply.usage.model, reply.usage.cost, reply.raw.cost) == ("mine-1", cost, cost)
     assert (reply.alternatives[0]["content"], messages[0]["content"]) == ("other", "hi")
-    assert watcher.log == ["starting", "succeeded"]
+
+
+PROGRAM = f"""
+import sys, agentflow
+bot = agentflow.ConversableAgent("bot", llm_config={LOCAL}, human_input_mode="NEVER")
+bot.register_reply([agentflow.Agent], lambda *_, **__: (True, "The config is checked, and no model is called."))
+agentflow.initiate_chats([dict(sender=agentflow.ConversableAgent("user"), recipient=bot, message="hi", max_turns=1)])
+sys.exit(" ".join({{"httpx", "genai_prices", "httptools"}} & set(sys.modules)) or None)
+"""
 
 
 def test_building_and_checking_import_nothing_heavy():
-    program = (
-        f"import sys; from agentflow._models import Models; Models({LOCAL}).check();"
-        "print({'httpx', 'genai_prices', 'httptools'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+    subprocess.run([sys.executable, "-c", PROGRAM], check=True)

@@ -2,9 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentflow._models.history import estimate, trimmed
-from agentflow._values.errors import ConfigError, ContextOverflow
-from tests.models.calling import ADD, ask, error
+from agentflow import ConfigError, ContextOverflow, OpenAIWrapper
+from tests.models.calling import (
+    ADD,
+    ask,
+    error,
+)
 from tests.models.vendors import Vendor
 
 pytestmark = pytest.mark.anyio
@@ -13,6 +16,25 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 
 def user(text):
     return {"role": "user", "content": text}
+
+
+class Reader:
+    async def complete(self, request):
+        self.messages = request.messages
+        return "ok"
+
+
+def trimmed(messages, room):
+    """What a model is sent whose window leaves so many tokens for the messages."""
+    reader = Reader()
+    client = OpenAIWrapper(model="m", model_client=reader, trim=True, context_window=room + 103, max_tokens=100)
+    client.create(messages=messages)
+    return reader.messages
+
+
+def estimate(messages):
+    """A token for three bytes, and five for each message."""
+    return sum(len(message["content"].encode()) // 3 + 5 for message in messages)
 
 
 LONG = [SYSTEM, user("TASK"), *(user(f"<{number}> " + "word " * 100) for number in range(30))]

@@ -4,16 +4,19 @@ import json
 import time
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import agentflow
 from agentflow import Budget, BudgetExceeded, ContextOverflow, ModelError, ModelRefusal, ModelUnavailable
-from agentflow._values.budget import Quote, Spend, admit
-from tests.models.calling import HI, Watcher, ask, error
+from tests.models.calling import (
+    ask,
+    attempts,
+    create,
+    error,
+)
 from tests.models.vendors import NATIVE_APIS, Raw, Said, Vendor
 from tests.models.vendors.common import as_events
 from tests.support.lab import entry
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
 
@@ -142,25 +145,6 @@ async def test_a_budget_leaves_room_beyond_anthropics_thinking():
     assert 5000 < limit_of(vendor.seen[0]) < 9000
 
 
-def test_a_modest_budget_still_runs_many_calls_at_once():
-    quote = Quote(500, None, lambda sent, written: (sent * 2 + written * 10) / 1e6, most_output=32_000)
-    in_flight = Spend()
-    while grant := admit(Budget(usd=5), quote, Spend(), in_flight):
-        in_flight += grant.reserved
-    assert in_flight.calls > 100 and in_flight.usd <= 5
-
-
-@given(st.integers(0, 10**6), st.integers(0, 10**6), st.integers(16, 128_000), st.none() | st.integers(16, 10**5))
-def test_a_grant_always_fits(cap, held, most, cut_off_at):
-    quote = Quote(100, None, None, cut_off_at, most_output=most)
-    try:
-        grant = admit(Budget(tokens=cap), quote, Spend(), Spend(tokens=held))
-    except BudgetExceeded:
-        assert cap < 116
-    else:
-        assert (held + grant.reserved.tokens <= cap and 16 <= grant.output_limit <= most) if grant else held
-
-
 @pytest.mark.parametrize(
     ("reason", "kind"), [("model_length", ContextOverflow), ("content_filter", ModelRefusal), ("SAFETY", ModelRefusal)]
 )
@@ -191,12 +175,11 @@ async def test_a_stream_without_the_finish_reason_that_its_server_gives_is_broke
 
 
 async def test_a_first_stream_that_breaks_off_is_not_believed():
-    watcher = Watcher(stream=True)
     with Vendor("openai", stream("ha"), "half and more") as vendor:
-        assert (await ask(vendor.config(), watcher=watcher)).message["content"] == "half and more"
+        assert (await ask(vendor.config(stream=True), store="runs.db")).message["content"] == "half and more"
         await ask(vendor.config(stream=True))
     assert [seen.body["stream"] for seen in vendor.seen] == [True, False, True]
-    assert watcher.log[:3] == ["starting", "possibly billed", "retrying"]
+    assert await attempts() == ["possibly_billed", "paid"]
 
 
 async def test_a_server_that_never_gives_a_finish_reason_still_works():
@@ -270,7 +253,7 @@ def slowly(events):
 
 
 async def test_the_default_timeout_spares_a_stream_that_goes_on(monkeypatch):
-    monkeypatch.setattr("agentflow._models.config.TIMEOUT", 0.4)
+    set_limits(monkeypatch, TIMEOUT=0.4)
     words = [as_events([{"choices": [{"delta": {"content": "a"}}]}])] * 25
     end = as_events([{"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 1}}], done=True)
     streams = [Raw(slowly([*events, end]), kind="text/event-stream") for events in (words, [b": wait\n\n"] * 99)]
@@ -281,14 +264,12 @@ async def test_the_default_timeout_spares_a_stream_that_goes_on(monkeypatch):
             await ask(config)
 
 
-async def test_a_reply_that_outlasts_the_default_timeout_is_asked_for_as_a_stream(monkeypatch):
-    monkeypatch.setattr("agentflow._models.config.TIMEOUT", 0.3)
-    monkeypatch.setattr("agentflow._models.retry.backoff", lambda retries: 0)
-    watcher = Watcher()
+async def test_a_reply_that_outlasts_the_default_timeout_is_asked_for_as_a_stream(monkeypatch, capsys):
+    set_limits(monkeypatch, TIMEOUT=0.3, backoff=lambda retries: 0)
     with Vendor("openai") as vendor:
         vendor.otherwise = lambda seen: Said("fine") if seen.body["stream"] else vendor.closing.wait(30) and None
-        assert (await ask(vendor.config(), HI, watcher)).message["content"] == "fine"
-    assert not watcher.tokens
+        assert (await create(vendor.config())).choices[0].text == "fine"
+    assert capsys.readouterr().out == ""
 
 
 async def test_a_limit_in_geminis_own_words_is_the_users():

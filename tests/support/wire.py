@@ -1,4 +1,4 @@
-"""A loopback server and proxy that report on their connections. The path says how a request is answered."""
+"""A loopback server and proxy that report on their connections. The path starts with how a request is answered."""
 
 import gzip
 import json
@@ -23,6 +23,8 @@ class WireServer(socketserver.ThreadingTCPServer):
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self.seen = []
         self.accepted = 0
+        self.unused = 0
+        """How many connections were closed with no request made on them."""
         self.open = set()
         self.together = None
 
@@ -57,6 +59,15 @@ def tls_for(authority, host="127.0.0.1"):
     return context
 
 
+def completion(text):
+    choice = {"message": {"content": text}, "finish_reason": "stop"}
+    return json.dumps({"choices": [choice], "usage": {"prompt_tokens": len(text)}}).encode()
+
+
+def token(text):
+    return f"data: {json.dumps({'choices': [{'delta': {'content': text}}]})}\n\n".encode()
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -64,11 +75,18 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def handle(self):
+        try:
+            super().handle()
+        finally:
+            self.server.unused += not hasattr(self, "path")
+
     def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = request["messages"][-1]["content"] if "messages" in request else ""
         headers = {name.lower(): value for name, value in self.headers.items()}
         self.server.seen.append({"target": self.path, "headers": headers, "body": body})
-        getattr(self, "answer_" + urlsplit(self.path).path.strip("/"))(body.encode())
+        getattr(self, "answer_" + urlsplit(self.path).path.split("/")[1])(completion(body))
 
     def do_CONNECT(self):
         self.server.seen.append({"target": self.path, "headers": {n.lower(): v for n, v in self.headers.items()}})
@@ -97,22 +115,31 @@ class _Handler(BaseHTTPRequestHandler):
         self.respond(gzip.compress(body), Content_Encoding="gzip")
 
     def answer_redirect(self, body):
-        self.respond(json.dumps("moved").encode(), 307, Location="/echo")
+        self.respond(json.dumps("moved").encode(), 307, Location="/echo/chat/completions")
 
     def answer_deny(self, body):
         self.respond(b"", 401)
+
+    def answer_limited(self, body):
+        if len(self.server.seen) == 1:
+            return self.respond(b"{}", 429, Retry_After_Ms=300)
+        return self.respond(body)
 
     def answer_hang(self, body):
         self.close_connection = True
         self.rfile.read(1)
 
     def answer_half(self, body):
-        self.answer_cut(body)
+        self.respond(token("half"), Content_Length=1000, Content_Type="text/event-stream")
         self.answer_hang(body)
 
     def answer_cut(self, body):
         self.close_connection = True
         self.respond(body, Content_Length=len(body) + 1)
+
+    def answer_flood(self, body):
+        self.respond(body, Content_Length=10**6)
+        self.answer_hang(body)
 
     def answer_drop(self, body):
         self.close_connection = True

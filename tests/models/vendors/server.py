@@ -62,7 +62,7 @@ class Vendor:
         assert not self.broken
 
     def config(self, **more):
-        url = f"http://127.0.0.1:{self._server.server_port if self._server else 0}{self.root}"
+        url = f"http://127.0.0.1:{self._server.server_port if self._server else 1}{self.root}"
         entry = {"api_type": self.name, "model": self.model, "base_url": url, "api_key": self.key, "price": [1, 2]}
         return entry | ({"api_version": "2024-10-21"} if self.name == "azure" else {}) | more
 
