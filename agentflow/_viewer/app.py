@@ -148,8 +148,11 @@ class _Api:
         return await reading.request_body(self._store, *self._named_run(request), chat, request_id)
 
     async def file(self, request: Request) -> Any:
-        seq, number = _number(request, "seq"), _number(request, "number")
-        file = await reading.file(self._store, *self._named_run(request), seq, number)
+        run, number = self._named_run(request), _number(request, "number")
+        if "said" in request.query_params:
+            file = await reading.session_file(self._store, *run, _number(request, "said"), number)
+        else:
+            file = await reading.file(self._store, *run, _number(request, "seq"), number)
         return Response(file.data, media_type=file.media_type, headers=_HEADERS)
 
     async def answers(self, request: Request) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, fields
 
 from .._state.flow_record import FLOW_CALL
-from .._store import RunSummary, Store, StoredRequest, chats, reports, requests, runs, texts
+from .._store import RunSummary, Store, StoredRequest, chats, reports, requests, runs, sessions, texts
 from .._store.codec import chat_key, is_name, loads
 from .._store.transaction import Transaction
 from .._values.errors import RunNotFound
@@ -133,7 +133,8 @@ async def transcript(store: Store, run_id: str, scope: str | None, chat: str, af
         entries = [shapes.entry(kind, loads(data)) | {"seq": seq} for seq, kind, data in texts.unpacked(tx, rows)]
         page: Shape = {"entries": entries, "after": rows[-1][0] if more else last_seq, "more": more}
         if chat_id == FLOW_ID:
-            page["flow"] = {"steps": _steps(tx, run), "value": shapes.outcome(_result(tx, run, chat))["output"]}
+            value = _result(tx, run, chat).get("output")
+            page["flow"] = {"steps": _steps(tx, run), "value": None if value is None else shapes.field("", value)}
         # Only the latest result is kept, so only an ending that nothing follows can have it.
         elif entries and not more and entries[-1].get("status") == "done":
             entries[-1] |= shapes.outcome(_result(tx, run, chat))
@@ -188,7 +189,22 @@ async def file(store: Store, run_id: str, scope: str | None, seq: int, number: i
         found = texts.select(tx, sql, runs.get(tx, run_id, scope).number, seq)
         return next((shapes.files_of(loads(data)["message"]) for (data,) in found), [])
 
-    files = await store._read(read)
+    return _stored_file(await store._read(read), number)
+
+
+async def session_file(store: Store, run_id: str, scope: str | None, said: int, number: int) -> File:
+    """One of the files of a message that the run added to its session. `said` counts those messages."""
+
+    def read(tx: Transaction) -> list[File]:
+        run = runs.get(tx, run_id, scope)
+        turns = sessions.said_by_turn(tx, run.scope, run.session or "")
+        messages = [message for its_run, _, messages in turns if its_run == run.number for message in messages]
+        return shapes.files_of(messages[said]) if said < len(messages) else []
+
+    return _stored_file(await store._read(read), number)
+
+
+def _stored_file(files: list[File], number: int) -> File:
     if number >= len(files) or not files[number].url.startswith("data:"):
         raise RunNotFound("There is no such file.")
     return files[number]

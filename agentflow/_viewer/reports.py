@@ -171,7 +171,9 @@ def _batch(tx: Transaction, query: _Batch) -> Shape:
     if query.sort != "position":
         chosen.sort(key=_paid if query.sort == "usd" else lambda row: row.seconds, reverse=True)
     shown = chosen[query.start : query.start + PAGE]
-    inputs = list(dict.fromkeys(name for row in shown for name in row.inputs))
+    columns = dict.fromkeys(name for row in shown for name in row.inputs)
+    # The column of the rows' keys is shown first, and not again.
+    inputs = [name for name in columns if any(str(row.inputs.get(name)) != str(row.key) for row in shown)]
     outputs = list(dict.fromkeys(name for row in shown for name in _outputs(row)))
     chats = _first_chats(tx, run)
     return {

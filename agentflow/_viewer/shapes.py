@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
+from pathlib import PurePath
 from typing import Any
 
 from .._chat.termination import ENTER_ENDS, ENTER_GOES_ON
@@ -39,7 +40,7 @@ def plan(spec: RunSpec, graph: Sequence[AddedChat]) -> Shape:
         for chat in graph
     ]
     about = {"inputs": fields(spec.inputs or {}), "options": fields(spec.options), "is_flow": spec.mode == "flow"}
-    return {"chats": chats, "is_batch": spec.mode == "batch", **about}
+    return {"chats": chats, "is_batch": spec.mode == "batch", "source": PurePath(spec.source or "").name, **about}
 
 
 def mark(chat: str | None, kind: str, event: Shape) -> Shape:

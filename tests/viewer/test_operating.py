@@ -1,12 +1,8 @@
 """An operator's day in Chromium. A browser is dear, so each test is a tour of one store."""
 
 import asyncio
-import base64
 import json
-import os
-from contextlib import asynccontextmanager
 from pathlib import Path
-from urllib.parse import urlencode
 
 import pytest
 from playwright.async_api import expect
@@ -14,13 +10,10 @@ from playwright.async_api import expect
 import agentflow
 from tests.support.lab import USAGE, entry, eventually, tool_calls
 from tests.support.postgres import where  # noqa: F401
-from tests.viewer.harness import browsing, serving, settled
+from tests.viewer.harness import PNG, button, settled, tabs
 
 pytestmark = [pytest.mark.anyio, pytest.mark.browser, pytest.mark.timeout(360)]
 
-PNG = base64.b64decode(
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
-)
 PDF = b"%PDF-1.4 a report"
 LONG = "customer-feedback-from-the-northern-region-"
 MARKDOWN = """\
@@ -50,40 +43,6 @@ three
 | North | 12 |
 
 The end."""
-
-
-class Tab:
-    def __init__(self, page, url):
-        self.page, self.url = page, url
-
-    async def open(self, **route):
-        await self.page.bring_to_front()
-        await self.page.goto(f"{self.url.partition('#')[0]}#{urlencode(route)}")
-        return self.page
-
-    async def resize(self, width):
-        await self.page.set_viewport_size({"width": width, "height": 800})
-
-    async def photograph(self, name):
-        """For a person to look at. Every picture is also a check that the page does not scroll sideways."""
-        assert await self.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        if folder := os.environ.get("VIEWER_PICTURES"):
-            await self.page.screenshot(path=Path(folder, f"{name}.png"))
-
-
-@asynccontextmanager
-async def tabs(store, *options, count=1):
-    async with agentflow.Store(store):
-        with serving(store, *options) as url:
-            async with browsing() as page:
-                pages = [page, *[await page.context.new_page() for _ in range(count - 1)]]
-                for each in pages:
-                    await each.goto(url)
-                yield [Tab(each, url) for each in pages]
-
-
-def button(place, name):
-    return place.get_by_role("button", name=name, exact=True)
 
 
 def figure(page, name):
@@ -250,6 +209,7 @@ async def test_following_and_mending(lab, where):  # noqa: F811
         store = agentflow.Store(where)
         await a_flow_and_its_items(lab, store, tab)
         await tokens_come_live(lab, store, tab)
+        await a_call_that_did_not_run_is_run_again(lab, store, tab)
         await a_budget_is_raised_and_a_doubt_settled(lab, store, tab)
 
 
@@ -308,6 +268,7 @@ async def chats_sort_and_filter(tab):
     await page.get_by_role("tab", name="Chats").click()
     await button(page, "Cost").click()
     await expect(names.first).to_have_text(f"{LONG}2")
+    await expect(page.locator(".chats tbody tr").nth(5)).to_be_in_viewport()
     await tab.photograph("chats-1440")
     await names.first.click()
     await page.get_by_label("Filter runs by status").select_option("failed")
@@ -390,8 +351,11 @@ async def a_flow_and_its_items(lab, store, tab):
         await (await runtime.start("survey", run_id="survey")).result()
         await (await runtime.start("fan", run_id="fan")).result()
     await expect(page.locator(".flow dt")).to_have_text(["zebra", "apple", "mango"])
-    await expect(page.locator(".flow pre")).to_have_text("scout(Where?)")
+    await expect(page.locator(".flow .prose")).to_have_text("scout(Where?)")
     await figures_are_the_ledgers(store, tab, "survey")
+    agent = page.locator(".node .shortened .clip").first
+    await expect(agent).to_have_text("scout")
+    assert await agent.evaluate("name => name.scrollWidth <= name.clientWidth")
     await tab.photograph("flow-1440")
     await tab.open(run="fan", chat='"visits"')
     await expect(page.locator(".related h3")).to_have_text("2 items · $0.2400")
@@ -433,6 +397,31 @@ async def tokens_come_live(lab, store, tab):
                 is_seen.set()
             await expect(page.locator(".message").last).to_contain_text("The end.")
             await expect(page.locator(".live")).to_have_count(0)
+
+
+async def a_call_that_did_not_run_is_run_again(lab, store, tab):
+    begun = []
+
+    async def mail(to: str) -> str:
+        begun.append(to)
+        if len(begun) == 1:
+            await asyncio.Event().wait()
+        return "Sent."
+
+    user, bot = lab.plain("user"), lab.bot("postman", tool_calls(("mail", {"to": "kim"})), "It is on its way.")
+    agentflow.register_function(mail, caller=bot, executor=user, description="Sends mail.")
+    async with agentflow.Runtime({"mail": [entry(user, bot, max_turns=2)]}, store) as runtime:
+        await runtime.start("mail", run_id="mail")
+        await eventually(lambda: begun)
+        page = await tab.open(run="mail")
+        await button(page, "Cancel run…").click()
+        await button(page, "Cancel the run").click()
+        await button(page, "It did not run…").click()
+        await page.get_by_role("dialog").locator(".primary").click()
+        await button(page, "Resume…").click()
+        await button(page, "Resume the run").click()
+        await expect(status(page)).to_have_text("done")
+    assert begun == ["kim", "kim"]
 
 
 async def a_budget_is_raised_and_a_doubt_settled(lab, store, tab):

@@ -1,4 +1,4 @@
-"""Search, a session, a batch, a comparison and spending: their data on both stores, and their pages in one browser."""
+"""Search, a session, a batch, a comparison and spending: their data and their pages, on both stores."""
 
 import re
 import time
@@ -11,7 +11,7 @@ import agentflow
 from agentflow._viewer import reports
 from tests.support.lab import entry, tool_calls
 from tests.support.postgres import where  # noqa: F401
-from tests.viewer.harness import browsing, serving
+from tests.viewer.harness import PNG, button, tabs
 from tests.viewer.test_app import client_of
 
 pytestmark = pytest.mark.anyio
@@ -101,6 +101,10 @@ async def test_the_data_equals_the_ledger_and_keeps_to_the_scope(lab, where, mon
 
         assert (await get("spending", other))["total"]["calls"] == 1
         assert [hit["run"]["scope"] for hit in (await get("search", other, q="parcel"))["hits"]] == ["globex"]
+        by_id = await get("search", other, q="v1", by_id=True)
+        assert [hit["run"]["scope"] for hit in by_id["hits"]] == ["globex"]
+        assert "no such file" in (await get("file", status=404, run="turn-1", scope="acme", said=9))["error"]
+        assert "only the scope" in (await get("file", other, 404, run="turn-1", scope="acme", said=0))["error"]
         assert "Where is" not in str(await get("session", other, session=HTML))
         every_key = {"id": "v1", "other": "v2", "q": "parcel", "session": HTML, "scope": "acme"}
         for path in ("search", "session", "batch", "comparison", "spending"):
@@ -115,31 +119,94 @@ async def test_the_data_equals_the_ledger_and_keeps_to_the_scope(lab, where, mon
 
 
 @pytest.mark.browser
-async def test_the_pages(lab):
-    async with agentflow.Store("runs.db") as store:
+@pytest.mark.timeout(360)
+async def test_the_pages(lab, where):  # noqa: F811
+    async with tabs(where, count=2) as (tab, phone), agentflow.Store(where) as store:
         await fill(lab, store)
-    with serving("runs.db") as url:
-        async with browsing() as page:
-            await page.goto(url)
-            for visit in (search, session, batch, comparison, spending):
-                await visit(page)
-                await survives_a_reload_on_a_phone(page, visit.__name__)
+        await phone.resize(390)
+        for visit in (search, session, batch, comparison, spending):
+            await tab.page.bring_to_front()
+            await visit(tab.page)
+            await its_link_opens_on_a_phone(tab, phone, visit.__name__)
+        await an_open_session_grows_and_is_erased(lab, store, tab, phone)
+        await long_lists_are_paged_on_a_phone(lab, store, phone)
 
 
 def link(page, name):
     return page.get_by_role("link", name=name, exact=True)
 
 
-async def survives_a_reload_on_a_phone(page, name):
-    text = await page.locator(".report").text_content()
-    await page.set_viewport_size({"width": 390, "height": 800})
+async def type_and_enter(box, text):
+    await box.clear()
+    await box.press_sequentially(text, delay=40)
+    await box.press("Enter")
+
+
+async def its_link_opens_on_a_phone(tab, phone, name):
+    page, text = phone.page, await tab.page.locator(".report").text_content()
+    await page.bring_to_front()
+    await page.goto(tab.page.url)
     await page.reload()
     await expect(page.locator(".report")).to_have_text(text)
-    await expect(page.locator(".report h1")).to_be_in_viewport()
+    assert (await page.locator(".report h1").bounding_box())["y"] < 150
     edges = await page.locator(".report *").evaluate_all("all => all.map(one => one.getBoundingClientRect().right)")
     assert max(edges) <= 390, name
     await expect(page.locator(".report img")).to_have_count(0)
-    await page.set_viewport_size({"width": 1440, "height": 800})
+    await phone.photograph(f"{name}-390")
+
+
+async def an_open_session_grows_and_is_erased(lab, store, tab, phone):
+    guide, options = lab.bot("guide"), {"store": store, "scope": "ana", "session": "photos"}
+    await guide.a_ask("Hello.", **options)
+    page = await phone.open(report="session", session="photos", scope="ana")
+    await expect(page.locator(".utterance")).to_have_count(2)
+    await guide.a_ask(["What is this?", agentflow.File(PNG)], **options)
+    await expect(page.locator(".file img")).to_have_js_property("naturalWidth", 1)
+
+    await page.get_by_text("Hello.", exact=True).select_text()
+    for _ in range(2):
+        await page.wait_for_event("requestfinished", lambda request: "/api/session" in request.url)
+    assert (await page.evaluate("getSelection().toString()")).strip() == "Hello."
+
+    await tab.open(report="search", q="what is this")
+    await expect(tab.page.locator(".hits a")).to_have_count(1)
+    await store.delete_scope("ana")
+    await button(tab.page, "Search").click()
+    await expect(tab.page.locator(".report .none")).to_contain_text("No run holds")
+    await expect(page.get_by_role("alert")).to_contain_text("There is no session 'photos'")
+    await expect(page.locator(".utterance")).to_have_count(0)
+
+
+async def long_lists_are_paged_on_a_phone(lab, store, phone):
+    @agentflow.flow
+    async def invert(number: int) -> float:
+        return 1 / number
+
+    await agentflow.a_run_batch(invert, [{"number": number} for number in range(60)], store=store, run_id="sums")
+    user, bot = lab.plain("user"), lab.plain("bot", default_auto_reply="ok")
+    for number in range(32):
+        await agentflow.a_initiate_chats([entry(user, bot, "See sums.")], store=store, run_id=f"note-{number}")
+
+    page = await phone.open(inbox="")
+    await expect(page.locator(".runs")).to_be_hidden()
+    await button(page, "Runs").click()
+    await button(page, "Older").click()
+    await page.locator(".runs a", has_text="sums").click()
+    await expect(page.locator(".runs")).to_be_hidden()
+    await link(page, "Show the failed rows").click()
+    keys = page.locator("td[data-column=Row]")
+    await expect(keys).to_have_text(["0"])
+    await link(page, "All").click()
+    await link(page, "Next").click()
+    await expect(keys).to_have_text([str(number) for number in range(50, 60)])
+    await expect(keys.first).to_be_in_viewport()
+
+    await link(page, "Search").click()
+    await type_and_enter(page.get_by_role("searchbox", name="Search for"), "sums")
+    names = page.locator(".hits strong")
+    await expect(names).to_have_text(["sums", *(f"note-{number}" for number in range(31, 1, -1))])
+    await link(page, "Search older runs").click()
+    await expect(names).to_have_text(["note-1", "note-0"])
 
 
 async def search(page):
@@ -150,8 +217,7 @@ async def search(page):
         ("zebra", []),
         ("MY PARCEL", ["turn-1", "v2", "v1"]),
     ):
-        await box.fill(phrase)
-        await box.press("Enter")
+        await type_and_enter(box, phrase)
         await expect(page.locator(".hits strong")).to_have_text(["v1"] * (phrase == HTML) + runs)
         await expect(page.locator(".report .none")).to_have_text([] if runs else ["No run holds “zebra”."])
     await page.locator(".hits a").first.click()

@@ -4,7 +4,7 @@ import { poll, request } from "./api.js";
 import { Calls } from "./calls.js";
 import { fill, h, keyedList, setAttribute, setText } from "./dom.js";
 import { count, counted, duration, exactDollars, statusInWords } from "./format.js";
-import { output } from "./messages.js";
+import { output, prose } from "./messages.js";
 import { avatar, emptyState, fieldList, pill, setPill } from "./parts.js";
 import { change, linkTo } from "./route.js";
 import { Transcript } from "./transcript.js";
@@ -91,7 +91,7 @@ export class ChatView {
     this.#follow(() => {
       for (const entry of page.entries) this.#transcript.add(entry);
       if (page.entries.some(({ type }) => type === "cost" || type === "retry")) this.#showReplies([]);
-      if (page.flow) fill(this.#flow, flowParts(page.flow));
+      if (page.flow) fill(this.#flow, flowParts(page.flow, this.view === "text"));
     }, !page.more);
     this.#empty.hidden = !this.#transcript.isEmpty || Boolean(page.flow);
     return page.more ? 0 : 60_000;
@@ -142,9 +142,10 @@ export class ChatView {
   }
 }
 
-function flowParts({ steps, value }) {
+function flowParts({ steps, value }, isPlain) {
+  const shown = value && (value.is_string ? prose(value.text, isPlain) : output(value.text));
   return [
     steps.length > 0 && h("section.call", h("h3", "Steps"), fieldList(steps)),
-    value && h("section.call.handed-on", h("h3", "The flow's value"), output(value)),
+    value && h("section.call.handed-on", h("h3", "The flow's value"), shown),
   ];
 }

@@ -12,7 +12,10 @@ export const statusInWords = (status) => (status === "blocked" ? "skipped by a f
 export const bytes = (size) => (size < 1000 ? counted(size, "byte") : `${short.format(size / 1000)} kB`);
 
 /** Rounded, for a glance. */
-export const dollars = (usd, unpriced) => exactDollars(usd, unpriced, usd >= 0.1 ? 2 : usd >= 0.001 ? 4 : undefined);
+export function dollars(usd, unpriced) {
+  const small = Math.min(1 - Math.floor(Math.log10(usd)), 8);
+  return exactDollars(usd, unpriced, usd >= 0.1 ? 2 : Math.max(small, 4));
+}
 
 export function exactDollars(usd, unpriced, decimals = decimalsFor([usd])) {
   if (unpriced) return usd ? `${exactDollars(usd, 0, decimals)} + unpriced` : "unpriced";

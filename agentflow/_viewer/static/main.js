@@ -47,10 +47,17 @@ function switchTheme() {
   root.dataset.theme = localStorage.theme = shown === "dark" ? "light" : "dark";
 }
 
+/** On a phone, the list of runs is folded away until it is asked for. */
+function showRuns(isShown) {
+  byId("show-runs").ariaExpanded = String(isShown);
+}
+
 if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
 byId("theme").append(icon("theme"));
 byId("theme").addEventListener("click", switchTheme);
 byId("skip").addEventListener("click", () => main.focus());
+byId("show-runs").addEventListener("click", ({ target }) => showRuns(target.ariaExpanded === "false"));
+byId("sidebar").addEventListener("click", ({ target }) => target.closest("a") && showRuns(false));
 byId("sidebar").append(reports.links, runs.element);
 addEventListener("hashchange", showRoute);
 addEventListener("answered", () => [inbox, runs, runView].forEach((view) => view?.polling.now()));

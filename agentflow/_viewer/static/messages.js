@@ -6,7 +6,7 @@ import { bytes } from "./format.js";
 import { link, markdown } from "./markdown.js";
 import { clipped, fieldList, icon } from "./parts.js";
 
-/** `source` is the run, scope and `seq` of the stored message. Without it, files are only named. */
+/** `source` is the run, the scope, and the message's `seq` or its place in what the run `said`. Without it, files are only named. */
 export function messageBody({ text, files, calls, results }, { source = null, isPlain = false } = {}) {
   if (!text && !files.length && !calls.length && !results.length) return h("p.muted", "An empty message");
   return [

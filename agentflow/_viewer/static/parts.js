@@ -33,18 +33,24 @@ export function emptyState(iconName, title, ...explanation) {
   return h("div.empty", icon(iconName), h("h2", title), h("p", ...explanation));
 }
 
-/** A name that is too long loses its middle, since such names tend to differ at their ends. */
+/**
+ * A name that is too long loses its middle, since such names tend to differ at their ends. The hash at the end of a
+ * flow's chat says less than the agent's name before it, so it gets only the room that is left.
+ */
 export function shortened(name) {
-  const letters = [...name];
+  const [hash = ""] = name.match(/-(?=\d*[a-f])[0-9a-f]{8}(#\d+)?$/) ?? [];
+  const letters = [...name.slice(0, name.length - hash.length)];
   const cut = Math.max(letters.length - 8, 6);
   const [start, end] = [letters.slice(0, cut).join(""), letters.slice(cut).join("")];
-  return h("span.shortened", { title: name }, h("span.clip", start), end && h("span.end", end));
+  const parts = [h("span.clip", start), end && h("span.end", end), hash && h("span.hash.clip", hash)];
+  return h("span.shortened", { title: name }, parts);
 }
 
 export function avatar(name) {
   const letters = [...name];
+  const initial = letters.find((letter) => letter !== "_");
   const hue = letters.reduce((hash, letter) => (hash * 47 + letter.codePointAt(0)) % 359, 0);
-  return styled(h("span.avatar", { "aria-hidden": true }, letters[0]?.toUpperCase()), { "--hue": hue });
+  return styled(h("span.avatar", { "aria-hidden": true }, initial?.toUpperCase()), { "--hue": hue });
 }
 
 /** A long text is cut until the reader asks for the rest. */

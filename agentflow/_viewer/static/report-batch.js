@@ -6,6 +6,7 @@ import { count, counted, exactDollars, duration } from "./format.js";
 import { changed, choices, figures, form, pager, reportLink, statusPill, table } from "./report-parts.js";
 import { linkTo } from "./route.js";
 
+const SHORT_CELL = 20;
 const LONG_CELL = 240;
 
 export const batch = {
@@ -27,11 +28,12 @@ export const batch = {
 
   draw({ run, statuses, inputs, outputs, columns_left_out, rows, paging }) {
     const where = { run: run.run_id, scope: run.scope };
+    const isLong = (index) => rows.some((row) => [...row.inputs, ...row.outputs][index].length > SHORT_CELL);
+    const kindOf = (index) => (isLong(index) ? "field wide" : "field");
     const columns = [
       { name: "Row" },
       { name: "Status" },
-      ...inputs.map((name) => ({ name, kind: "wide" })),
-      ...outputs.map((name) => ({ name: `→ ${name}`, kind: "wide" })),
+      ...[...inputs, ...outputs.map((name) => `→ ${name}`)].map((name, index) => ({ name, kind: kindOf(index) })),
       { name: "Cost", kind: "number" },
       { name: "Time", kind: "number" },
     ];

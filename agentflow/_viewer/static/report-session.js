@@ -17,14 +17,15 @@ export const session = {
     const cost = exactDollars(totals.usd, totals.unpriced_calls);
     return [
       figures({ Runs: count(paging.total), Cost: cost, Tokens: count(totals.tokens) }),
-      h("div.conversation.card", beginning.map(said), turns.map(turn)),
+      h("div.conversation.card", beginning.map((message) => said(message)), turns.map(turn)),
       pager(paging, "Later", "Earlier"),
     ];
   },
 };
 
 function turn({ run, messages }) {
-  const href = linkTo({ run: run.run_id, scope: run.scope, chat: messages[0]?.chat });
+  const where = { run: run.run_id, scope: run.scope };
+  const href = linkTo({ ...where, chat: messages[0]?.chat });
   return h(
     "section.session-turn",
     h(
@@ -33,13 +34,13 @@ function turn({ run, messages }) {
       run.status !== "done" && statusPill(run.status),
       h("small", `${moment(run.created_at)} · ${exactDollars(run.usd, run.unpriced_calls)}`),
     ),
-    messages.length ? messages.map(said) : h("p.muted", "This run has added nothing to the session."),
+    messages.length ? messages.map((message, place) => said(message, { ...where, said: place })) : h("p.muted", "This run has added nothing to the session."),
     run.error && h("p.banner", run.error),
   );
 }
 
-function said(message) {
+function said(message, source) {
   let name = message.name || (message.calls.length ? "Tool call" : message.role);
   if (message.results.length) name = "Tool result";
-  return h("article.utterance", avatar(name), h("div", h("strong.text", name), messageBody(message)));
+  return h("article.utterance", avatar(name), h("div", h("strong.text", name), messageBody(message, { source })));
 }

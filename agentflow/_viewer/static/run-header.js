@@ -4,6 +4,7 @@ import { Controls } from "./controls.js";
 import { fill, h, setAttribute, setText, styled } from "./dom.js";
 import { count, duration, exactDollars, moment, statusInWords } from "./format.js";
 import { icon, pill, setPill } from "./parts.js";
+import { reportLink } from "./report-parts.js";
 import { reportsOf } from "./reports.js";
 
 const SHARES = ["done", "failed", "blocked", "skipped", "cancelled", "interrupted", "waiting", "queued", "running", "pending"];
@@ -19,7 +20,8 @@ export class RunHeader {
   );
   #shares = SHARES.map((status) => h("span", { "data-status": status }));
   #problem = h("span");
-  #banner = h("p.banner", { tabindex: 0 }, icon("alert"), this.#problem);
+  #failedRows = h("a.link", "Show the failed rows");
+  #banner = h("p.banner", { tabindex: 0 }, icon("alert"), h("span", this.#problem, " ", this.#failedRows));
   #tally = h("p.tally");
   #reports = h("p.run-reports");
   #controls;
@@ -41,7 +43,7 @@ export class RunHeader {
   draw(model) {
     const { run_id, status, flow, scope, session, created_at, error, usd, tokens, calls } = model.summary;
     const having = (wanted) => model.chats.filter((chat) => chat.status === wanted).length;
-    const labels = Object.entries({ Flow: flow, Scope: scope, Session: session, Started: moment(created_at) });
+    const labels = Object.entries({ Flow: flow ?? model.plan.source, Scope: scope, Session: session, Started: moment(created_at) });
     setText(this.#name, run_id);
     setAttribute(this.#name, "title", run_id);
     setPill(this.#status, status);
@@ -64,6 +66,10 @@ export class RunHeader {
     setText(this.#problem, { crashed: CRASHED, queued: queued(flow) }[status] ?? error ?? "");
     this.#banner.classList.toggle("calm", status === "queued");
     this.#controls.draw(model);
-    this.#banner.hidden = !this.#problem.textContent;
+    this.#failedRows.hidden = !(model.plan.is_batch && status === "failed");
+    setAttribute(this.#failedRows, "href", reportLink({ report: "batch", id: run_id, scope, show: "failed" }));
+    // A call in doubt has a card of its own, which says the same and has the buttons.
+    const hasCard = error?.startsWith("ToolInDoubt") && model.inDoubt.length > 0;
+    this.#banner.hidden = !this.#problem.textContent || Boolean(hasCard);
   }
 }

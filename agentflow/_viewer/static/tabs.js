@@ -47,6 +47,8 @@ export class Tabs {
   #open(index) {
     this.#buttons[index].focus();
     change({ tab: index ? this.#names[index] : null });
+    // Under a tall graph, only the first lines of a table would show.
+    this.element.scrollIntoView({ block: "nearest", behavior: "smooth" });
   }
 
   #step({ key }) {

@@ -75,8 +75,11 @@ export class Timeline {
   }
 
   #drawAxis() {
-    const { ticks, folds } = this.#scale;
-    const marks = ticks(Math.max(2, this.#axis.clientWidth / 64)).map(({ seconds, place }) =>
+    const { at, ticks, folds } = this.#scale;
+    const width = this.#axis.clientWidth;
+    const isUnderFold = ({ place }) => folds.some((fold) => place > at(fold.start) - 44 / width && place < at(fold.end));
+    const legible = ticks(Math.max(2, width / 64)).filter((tick) => !isUnderFold(tick));
+    const marks = legible.map(({ seconds, place }) =>
       styled(h("span.tick", seconds ? duration(seconds) : "0"), { left: percent(place) }),
     );
     const bands = folds.map((fold) => this.#placed(h("span.fold", h("span", duration(fold.end - fold.start))), fold));
