@@ -1,4 +1,4 @@
-"""Sending and receiving. A reply does not recurse: it is parked in a slot that the first `send` drains.
+"""Sending and receiving. A reply does not recurse: the first `send` delivers it next.
 
 A message that holds a reply which was cut off is marked, so that its code is never run. A reply is plain text, as in
 AutoGen, so the chat remembers that text until a message holds it.
@@ -7,13 +7,13 @@ AutoGen, so the chat remembers that text until a message holds it.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from .._console.listener import listener
-from .._queue.participant import Participant, own_method
-from .._state.context import Chat, current, link, transcript
+from .._queue.participant import Participant, overrides_a_turn, own_method
+from .._state.context import Chat, ChatContext, current, link, transcript
 from .._values.calls import BUILT_IN_CALLS, TRUNCATED
 from .._values.errors import ConfigError
 from .._values.events import MessageSent
@@ -28,7 +28,7 @@ RECENT_MESSAGES = 6
 _SHORTEST_QUOTE = 16
 """A shorter text may stand in another message by chance."""
 _TURNS_AT_ONCE = 2
-"""Agents with no model never wait, so a chat lets other tasks run after this many turns."""
+"""Agents with no model never wait, so a chat lets other tasks run after this many messages."""
 _KEPT_KEYS = (
     *("content", "function_call", "tool_calls", "tool_responses", "tool_call_id", "name", "context"),
     *(TRUNCATED, BUILT_IN_CALLS),
@@ -54,62 +54,67 @@ class _Delivery:
 async def send(
     agent: Participant, message: Any, recipient: Any, request_reply: bool | None = None, silent: bool | None = False
 ) -> None:
+    """Returns when the message and all the replies that follow from it are delivered."""
     context = current()
-    chat = context.chat
-    if type(message) is not str:
-        message = with_parts(message)
-    was_cut_off = is_cut_off(message)
-    message = await invoke(agent, _process_message_before_send, message, recipient, silent)
-    if was_cut_off:
-        message = marked(message)
-    await _remember(agent, message, "assistant", recipient, is_sending=True)
-    is_relay = request_reply is False and agent._group_messages() is not None
-    if not is_relay:
-        _announce(chat, agent, recipient)
-        await chat.run.make_room()
-    sent = _Delivery(chat, message, agent, recipient, request_reply, silent)
+    sent = await _say(context, _Delivery(context.chat, message, agent, recipient, request_reply, silent))
     delivery: _Delivery | None = sent
     answered = context.delivery
     if answered is not None and answered.is_answered_by(sent):
-        # The `send` that is delivering the answered message takes this one next.
+        # An override is answering a message, and the `send` that is delivering that one takes this one next.
         delivery, answered.next = answered.next, sent
     while delivery is not None:
-        with context.moved() as inside:
-            inside.delivery = delivery
-            try:
-                arguments = (delivery.message, delivery.sender, delivery.request_reply, delivery.silent)
-                await invoke(delivery.recipient, receive, *arguments)
-            finally:
-                delivery.takes_a_reply = False
-        delivery = delivery.next
+        sender, agent, silent = delivery.sender, delivery.recipient, delivery.silent
+        if overrides_a_turn(agent):
+            delivery = await _deliver_to_overrides(context, delivery)
+            continue
+        _remember(agent, delivery.message, "user", sender, is_sending=False)
+        if _is_shown(context.chat, sender, silent):
+            await invoke(agent, _print_received_message, delivery.message, sender)
+        if not _wants_reply(agent, sender, delivery.request_reply):
+            return
+        reply = await reply_to(agent, sender)
+        if reply is None:
+            return
+        delivery = await _say(context, _Delivery(context.chat, reply, agent, sender, None, silent))
 
 
-async def receive(
-    agent: Participant, message: Any, sender: Any, request_reply: bool | None = None, silent: bool | None = False
-) -> None:
-    await invoke(agent, _process_received_message, message, sender, silent)
-    if not _wants_reply(agent, sender, request_reply):
-        return
-    reply = await reply_to(agent, sender)
-    if reply is not None:
-        await invoke(agent, send, reply, sender, silent=silent)
-
-
-async def reply_to(agent: Participant, sender: Any, *, in_group: bool = False) -> Any:
+def reply_to(agent: Participant, sender: Any, *, in_group: bool = False) -> Awaitable[Any]:
     """As in AutoGen, a group's member is given no `messages`, which an override can tell."""
     context = current()
-    chat = context.chat
-    chat.speaker = agent
-    chat.turns_since_waiting += 1
-    if chat.turns_since_waiting > _TURNS_AT_ONCE:
-        chat.turns_since_waiting = 1
-        await asyncio.sleep(0)
+    context.chat.speaker = agent
     messages = None
     if not in_group and hasattr(agent, "_home"):
         messages = transcript(agent._home, sender)
-    with context.moved() as inside:
-        inside.delivery = None  # What a reply function sends is complete when `send` returns.
-        return await invoke(agent, generate_reply, messages=messages, sender=sender)
+    if context.delivery is not None:
+        return _reply_inside_an_override(context, agent, messages, sender)
+    return invoke(agent, generate_reply, messages=messages, sender=sender)
+
+
+async def _say(context: ChatContext, delivery: _Delivery) -> _Delivery:
+    """The sender's half: its hooks see the message, and it is kept and announced."""
+    chat, agent, recipient, message = context.chat, delivery.sender, delivery.recipient, delivery.message
+    is_relay = delivery.request_reply is False and agent._group_messages() is not None
+    chat.turns_since_waiting += not is_relay
+    if chat.turns_since_waiting > _TURNS_AT_ONCE:
+        chat.turns_since_waiting = 1
+        await asyncio.sleep(0)
+    if type(message) is not str:
+        message = with_parts(message)
+    was_cut_off = is_cut_off(message)
+    has_overrides = overrides_a_turn(agent)
+    if has_overrides or agent._seen_settings.hooks:
+        message = await invoke(agent, _process_message_before_send, message, recipient, delivery.silent)
+    if was_cut_off:
+        message = marked(message)
+    delivery.message = message
+    if has_overrides:
+        await _remember_through_override(agent, message, "assistant", recipient, is_sending=True)
+    else:
+        _remember(agent, message, "assistant", recipient, is_sending=True)
+    if not is_relay:
+        _announce(context, agent, recipient)
+        await chat.run.make_room()
+    return delivery
 
 
 def _wants_reply(agent: Any, sender: Any, request_reply: bool | None) -> bool:
@@ -118,12 +123,11 @@ def _wants_reply(agent: Any, sender: Any, request_reply: bool | None) -> bool:
     return request_reply is not False
 
 
-async def _process_received_message(agent: Participant, message: Any, sender: Any, silent: bool | None) -> None:
-    await _remember(agent, message, "user", sender, is_sending=False)
-    chat = current().chat
+def _is_shown(chat: Chat, sender: Any, silent: bool | None) -> bool:
     own_choice = getattr(sender, "silent", None)
-    if not (chat.replaying or ((silent or chat.silent) if own_choice is None else own_choice)):
-        await invoke(agent, _print_received_message, message, sender)
+    if own_choice is None:
+        return not (chat.replaying or silent or chat.silent)
+    return not (chat.replaying or own_choice)
 
 
 async def _print_received_message(agent: Participant, message: Any, sender: Any) -> None:
@@ -136,14 +140,13 @@ async def tell_listener(kind: str, **fields: Any) -> None:
         await taker.note(kind, **fields)
 
 
-async def _remember(agent: Participant, message: Any, role: str, peer: Any, *, is_sending: bool) -> None:
-    if (method := own_method(agent, "_append_oai_message")) is None:
-        is_valid = append_message(agent, message, role, peer, is_sending)
-    else:
-        is_valid = await call_user(method, message, role, peer, is_sending=is_sending)
-    if not is_valid:
-        author = agent if is_sending else peer
-        raise ConfigError(f"A message from {author.name!r} has no `content`, `tool_calls` or `function_call`.")
+def _remember(agent: Participant, message: Any, role: str, peer: Any, *, is_sending: bool) -> None:
+    if not append_message(agent, message, role, peer, is_sending):
+        raise _without_content(agent if is_sending else peer)
+
+
+def _without_content(author: Any) -> ConfigError:
+    return ConfigError(f"A message from {author.name!r} has no `content`, `tool_calls` or `function_call`.")
 
 
 def append_message(agent: Participant, message: Any, role: str, peer: Any, is_sending: bool) -> bool:
@@ -169,7 +172,8 @@ def append_message(agent: Participant, message: Any, role: str, peer: Any, is_se
     return True
 
 
-def _announce(chat: Chat, sender: Participant, recipient: Any) -> None:
+def _announce(context: ChatContext, sender: Participant, recipient: Any) -> None:
+    chat = context.chat
     chat.stop_reason = None
     sent = transcript(sender._home, recipient)
     if not sent:  # an override kept nothing
@@ -179,9 +183,57 @@ def _announce(chat: Chat, sender: Participant, recipient: Any) -> None:
         event = MessageSent(
             chat_id=chat.id, sender=sender.name, recipient=recipient.name, message=copied(sent[-1]), depth=chat.depth
         )
-        events = chat.journal.announce(event, current().lane)
+        events = chat.journal.announce(event, context.lane)
         chat.replaying = events is None
         chat.run.post(*events or ())
+
+
+# A turn of an agent that overrides AutoGen's methods. Each of them is called, and may call its stock version.
+
+
+async def _deliver_to_overrides(context: ChatContext, delivery: _Delivery) -> _Delivery | None:
+    """Returns the reply, which the recipient's `send` has left for us to deliver."""
+    with context.moved() as inside:
+        inside.delivery = delivery
+        try:
+            arguments = (delivery.message, delivery.sender, delivery.request_reply, delivery.silent)
+            await invoke(delivery.recipient, receive, *arguments)
+        finally:
+            delivery.takes_a_reply = False
+    return delivery.next
+
+
+async def receive(
+    agent: Participant, message: Any, sender: Any, request_reply: bool | None = None, silent: bool | None = False
+) -> None:
+    await invoke(agent, _process_received_message, message, sender, silent)
+    if not _wants_reply(agent, sender, request_reply):
+        return
+    reply = await reply_to(agent, sender)
+    if reply is not None:
+        await invoke(agent, send, reply, sender, silent=silent)
+
+
+async def _process_received_message(agent: Participant, message: Any, sender: Any, silent: bool | None) -> None:
+    await _remember_through_override(agent, message, "user", sender, is_sending=False)
+    if _is_shown(current().chat, sender, silent):
+        await invoke(agent, _print_received_message, message, sender)
+
+
+async def _remember_through_override(
+    agent: Participant, message: Any, role: str, peer: Any, *, is_sending: bool
+) -> None:
+    method = own_method(agent, "_append_oai_message")
+    if method is None:
+        _remember(agent, message, role, peer, is_sending=is_sending)
+    elif not await call_user(method, message, role, peer, is_sending=is_sending):
+        raise _without_content(agent if is_sending else peer)
+
+
+async def _reply_inside_an_override(context: ChatContext, agent: Participant, messages: Any, sender: Any) -> Any:
+    with context.moved() as inside:
+        inside.delivery = None  # What a reply function sends is complete when `send` returns.
+        return await invoke(agent, generate_reply, messages=messages, sender=sender)
 
 
 def note_reply(reply: Any, *, is_cut_off: bool) -> None:

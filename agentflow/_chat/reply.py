@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from .._concurrency.bridge import is_async
-from .._queue.participant import Participant, own_method
+from .._queue.participant import Participant, overrides_a_turn, own_method
 from .._state.context import current, transcript
 from .._state.settings import ReplyEntry, has_own_config
 from .._values.errors import ConfigAssertion, ConfigError, SenderRequired
@@ -41,9 +41,10 @@ async def generate_reply(
     if messages is None and sender is None:
         raise ConfigAssertion("generate_reply needs `messages` or a `sender`.")
     read = messages_or_transcript(agent, messages, sender)
-    await invoke(agent, update_agent_state_before_reply, read)
-    read = await invoke(agent, process_last_received_message, read)
-    read = await invoke(agent, process_all_messages_before_reply, read)
+    if agent._seen_settings.hooks or overrides_a_turn(agent):
+        await invoke(agent, update_agent_state_before_reply, read)
+        read = await invoke(agent, process_last_received_message, read)
+        read = await invoke(agent, process_all_messages_before_reply, read)
     entries = agent._seen_settings.reply_entries
     if type(entries) is list and any(map(has_own_config, entries)):
         entries = agent._live_settings.reply_entries
@@ -52,14 +53,16 @@ async def generate_reply(
             continue
         if entry.get("ignore_async_in_sync_chat") and not current().is_async and is_async(entry["reply_func"]):
             continue
-        if matches(entry["trigger"], sender):
-            if (outcome := await _try(agent, entry, read, sender)) is NO_REPLY:
-                continue
-            if not (isinstance(outcome, (tuple, list)) and len(outcome) == 2):
-                name = getattr(entry["reply_func"], "__name__", repr(entry["reply_func"]))
-                raise TypeError(f"The reply function {name} must return (final, reply), not {outcome!r:.80}.")
-            if outcome[0]:
-                return outcome[1]
+        if not matches(entry["trigger"], sender):
+            continue
+        outcome = await _try(agent, entry, read, sender)
+        if outcome is NO_REPLY:
+            continue
+        if not (isinstance(outcome, (tuple, list)) and len(outcome) == 2):
+            name = getattr(entry["reply_func"], "__name__", repr(entry["reply_func"]))
+            raise TypeError(f"The reply function {name} must return (final, reply), not {outcome!r:.80}.")
+        if outcome[0]:
+            return outcome[1]
     return _default_reply(agent)
 
 

@@ -41,7 +41,15 @@ on_each_call: ContextVar[Callable[[], None]] = ContextVar("agentflow_on_each_cal
 _blocked: ContextVar[_Blocked[Any] | None] = ContextVar("agentflow_blocked", default=None)
 _continues: ContextVar[tuple[object, object]] = ContextVar("agentflow_continues", default=(None, None))
 _counts_threads: ContextVar[bool] = ContextVar("agentflow_counts_threads", default=True)
-_this_thread = threading.local()
+
+
+class _ThisThread(threading.local):
+    callback: _Callback | None = None
+    caller: _Caller | None = None
+    stop_button: StopButton | None = None
+
+
+_this_thread = _ThisThread()
 _loop_threads: dict[asyncio.AbstractEventLoop | None, _LoopThread] = {}
 if hasattr(os, "register_at_fork"):
     # A forked callback would wait for ever for its parent's loop.
@@ -51,13 +59,13 @@ if hasattr(os, "register_at_fork"):
 def block(work: Callable[[], Awaitable[T]]) -> T:
     """Run async work to its end from plain code: on any thread, in a callback, or inside a running loop."""
     on_each_call.get()()
-    callback: _Callback | None = getattr(_this_thread, "callback", None)
+    callback = _this_thread.callback
     blocked = _Blocked(work)
     if callback is not None and not in_event_loop():
         callback.submit(blocked)
         return blocked.wait()
-    if (button := getattr(_this_thread, "stop_button", None)) is not None:
-        button.wire_to(blocked)
+    if _this_thread.stop_button is not None:
+        _this_thread.stop_button.wire_to(blocked)
     loop_thread = _LoopThread(blocked)
     loop_thread.thread.start()
     try:
@@ -140,7 +148,7 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
     owner = _loop_threads.get(loop)
     if owner is not None:
         return loop if owner.thread is threading.current_thread() else None
-    callback: _Callback | None = getattr(_this_thread, "callback", None)
+    callback = _this_thread.callback
     return None if callback is not None and callback.loop is loop else loop
 
 
@@ -186,11 +194,12 @@ def leave_for_caller(function: Callable[[], Any]) -> None:
 
 def line_of_work() -> object:
     """The current task, or the one that it continues across a crossing. A task that users start is a new line."""
-    if not in_event_loop():
-        callback = getattr(_this_thread, "callback", None)
+    loop = running_loop()
+    if loop is None:
+        callback = _this_thread.callback
         return callback.line if callback else None
     task, line = _continues.get()
-    current = asyncio.current_task()
+    current = asyncio.current_task(loop)
     return line if task is current else current
 
 
@@ -254,7 +263,7 @@ class _Blocked(Generic[T]):
     """Async work, and the thread that waits for it and runs its plain callbacks meanwhile."""
 
     def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
-        self.caller: _Caller = getattr(_this_thread, "caller", None) or _Caller()
+        self.caller: _Caller = _this_thread.caller or _Caller()
         self.context = copy_context()
         self.loop: asyncio.AbstractEventLoop | None = None
         self.ended = False
@@ -405,7 +414,7 @@ class _Callback:
                 thread.join()  # it has nothing left to do but exit
 
     def run(self, caller: _Caller | None = None) -> None:
-        outer = getattr(_this_thread, "callback", None), getattr(_this_thread, "caller", None)
+        outer = _this_thread.callback, _this_thread.caller
         _this_thread.callback, _this_thread.caller = self, None
         try:
             for prelude in caller.preludes.copy() if caller is not None else ():

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import anyio
@@ -216,8 +216,8 @@ class Exchange:
         self._target, self._api, self._permit, self._on_token = target, api, permit, on_token
         self._now = asyncio.get_running_loop().time
         self._began = self._now()
-        self._deadline = self._began + target.timeout
-        self._scope = anyio.CancelScope(deadline=self._deadline)
+        self._deadline = self._stops_at = self._began + target.timeout
+        self._timeout = asyncio.timeout_at(self._deadline)
         self._response: httpx.Response | None = None
         self._reader: StreamReader | None = None
         self._tokens: list[str] = []
@@ -226,15 +226,18 @@ class Exchange:
         """Raises a `Failure`. Other errors, from `on_token`, the permit or the user's client, pass through."""
         target = self._target
         try:
-            with self._scope:
-                request = _request(url, target.endpoint.headers, content, target.connect_timeout)
-                request.extensions["trace"] = self._trace
-                if target.endpoint.signer is not None:
-                    request.headers.update(await self._signed(target.endpoint.signer, url, content))
-                self._response = await open_response(request, client=target.config.get("http_client"))
-                answer = await self._read(self._response)
-                await self._response.aclose()
-            if self._scope.cancelled_caught:
+            try:
+                async with self._timeout:
+                    request = _request(url, target.endpoint.headers, content, target.connect_timeout)
+                    request.extensions["trace"] = partial(_confirm, self._permit)
+                    if target.endpoint.signer is not None:
+                        request.headers.update(await self._signed(target.endpoint.signer, url, content))
+                    self._response = await open_response(request, client=target.config.get("http_client"))
+                    answer = await self._read(self._response)
+                    await self._response.aclose()
+            except TimeoutError:
+                if not self._timeout.expired():
+                    raise
                 answer = self._after_deadline()
         except httpx.RequestError as error:
             raise self._labelled(self._failure_of(error)) from None
@@ -248,10 +251,6 @@ class Exchange:
             self._labelled(answer.failure)
         return answer
 
-    async def _trace(self, event: str, info: object) -> None:
-        if event in (CONNECTING, SENDING):
-            await self._permit.confirm(is_connected=event == SENDING)
-
     async def _signed(self, signer: Signer, url: str, content: bytes) -> dict[str, str]:
         headers = await signed(signer, url, content)
         self._tokens = _tokens_in(headers)
@@ -262,7 +261,7 @@ class Exchange:
             return self._reader.answer()
         if (response := self._response) is not None and response.status_code >= 300:
             raise from_status(response.status_code, response.headers, b"")
-        if self._scope.deadline < self._deadline:
+        if self._stops_at < self._deadline:
             raise Failure(f"its stream was silent for {self._target.idle_timeout:g} s (`idle_timeout`).", ModelTimeout)
         raise Failure(f"it gave no whole reply within {self._target.timeout:g} s (`timeout`).", ModelTimeout)
 
@@ -308,7 +307,7 @@ class Exchange:
                 if texts:
                     await on_token(*texts)
                 if reader.ended:
-                    self._scope.deadline = self._now() + LINGER_SECONDS
+                    self._stop_at(self._now() + LINGER_SECONDS)
         except httpx.RequestError:
             if not reader.ended:
                 raise
@@ -317,13 +316,16 @@ class Exchange:
         return reader.answer()
 
     def _allow_silence(self) -> None:
-        idle, scope = self._target.idle_timeout, self._scope
+        idle = self._target.idle_timeout
         wanted = self._now() + idle
         # Moving a timer for every chunk would cost more than parsing it.
-        if not wanted <= scope.deadline <= wanted + idle / 10:
-            wanted = min(self._deadline, wanted + idle / 10)
-            if wanted != scope.deadline:
-                scope.deadline = wanted
+        if not wanted <= self._stops_at <= wanted + idle / 10:
+            self._stop_at(min(self._deadline, wanted + idle / 10))
+
+    def _stop_at(self, when: float) -> None:
+        if when != self._stops_at and not self._timeout.expired():
+            self._stops_at = when
+            self._timeout.reschedule(when)
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._target.max_response_bytes):
@@ -353,6 +355,12 @@ class Exchange:
                 failure.delay = delay_in(response.headers)
             failure.request_id = next(filter(None, map(response.headers.get, _REQUEST_IDS)), None)
         return failure
+
+
+async def _confirm(permit: Permit, event: str, info: object) -> None:
+    """A request's `trace`. As a method it would tie the exchange to its response in a cycle."""
+    if event in (CONNECTING, SENDING):
+        await permit.confirm(is_connected=event == SENDING)
 
 
 async def signed(signer: Signer, url: str, content: bytes) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -18,6 +19,20 @@ if TYPE_CHECKING:
 C = TypeVar("C", bound=type)
 
 _stock: set[object] = set()
+
+_WITH_TWINS = (
+    "send",
+    "receive",
+    "generate_reply",
+    "process_last_received_message",
+    "process_all_messages_before_reply",
+)
+_OF_A_TURN = frozenset(
+    {*_WITH_TWINS, *(f"a_{name}" for name in _WITH_TWINS)}
+    | {"_process_message_before_send", "_a_process_message_before_send", "update_agent_state_before_reply"}
+    | {"_process_received_message", "_append_oai_message"}
+)
+_methods_of_a_turn = attrgetter(*_OF_A_TURN)
 
 
 class Client(Protocol):
@@ -82,6 +97,14 @@ def stock_methods(cls: C) -> C:
     """Mark a facade's methods as ours: each only wraps an engine function, which can be awaited directly."""
     _stock.update(member for member in vars(cls).values() if inspect.isfunction(member))
     return cls
+
+
+def overrides_a_turn(agent: object) -> bool:
+    """Whether a subclass or a patch has replaced any of the methods that AutoGen calls in each turn."""
+    try:
+        return not (_stock.issuperset(_methods_of_a_turn(type(agent))) and _OF_A_TURN.isdisjoint(vars(agent)))
+    except (AttributeError, TypeError):  # It is no ConversableAgent.
+        return True
 
 
 def own_method(agent: object, name: str) -> Callable[..., Any] | None:

@@ -92,7 +92,7 @@ class Chat:
     replaying: bool = False
     """The latest message was sent before, in an earlier attempt."""
     turns_since_waiting: int = 0
-    """How many turns have begun since it last let other tasks run."""
+    """How many messages it has sent since it last let other tasks run."""
     ended: bool = False
     changes: list[Changed] | None = None
     """What it changed on agents, once it has ended."""
@@ -157,6 +157,7 @@ class ChatContext:
     def __exit__(self, *_: object) -> None:
         assert self._token is not None
         _context.reset(self._token)
+        self._token = None  # A connection that was opened in here keeps this context, and would keep the outer ones.
 
 
 _context: ContextVar[ChatContext | None] = ContextVar("agentflow_chat", default=None)
