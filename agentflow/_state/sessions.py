@@ -195,12 +195,16 @@ class TurnMemory(Memory):
 
 
 def _after(old: list[Message], messages: list[Message]) -> list[Message]:
-    """The messages that follow the old ones, of which a callback may have removed some."""
-    if messages[: len(old)] == old:
+    """The messages that follow the old ones, of which a callback may have removed some, or made copies."""
+    if messages[: len(old)] == old or list(map(_said, messages[: len(old)])) == list(map(_said, old)):
         return messages[len(old) :]
     known = set(map(id, old))
     start = max((index + 1 for index, message in enumerate(messages) if id(message) in known), default=0)
     return messages[start:]
+
+
+def _said(message: Message) -> tuple[Any, Any]:
+    return message.get("content"), message.get("tool_calls")
 
 
 def tool_results(memory: Memory, calls: list[Message]) -> dict[int, Message]:

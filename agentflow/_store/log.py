@@ -274,6 +274,7 @@ class Log:
             if claim.chat == WHOLE_RUN and not run.cancelling:
                 questions.wait_for(tx, run, wanted)
             claims.give_up(tx, run, claim.token)
+            self._tidy_session(tx, run)
             return True
 
         with anyio.CancelScope(shield=True):
@@ -291,8 +292,7 @@ class Log:
             # A run that lost a write is not done, whatever its engine believes.
             keeps_status = claim.chat != WHOLE_RUN or (status == "done" and claim.failure is not None)
             claims.give_up(tx, run, claim.token, None if keeps_status else status, error)
-            if self._session_rows > sessions.MOST_ROWS_READ:
-                sessions.take_snapshot(tx, run)
+            self._tidy_session(tx, run)
 
         with anyio.CancelScope(shield=True):
             try:
@@ -306,6 +306,12 @@ class Log:
         # Any other status comes with an error or a cancellation of its own, which this must not hide.
         if status == "done" or (status is None and not self._failure_is_known):
             self._raise_if_failed()
+
+    def _tidy_session(self, tx: Transaction, run: Run) -> None:
+        if self._session:
+            sessions.erase_late_copies(tx, run, self._session)
+        if self._session_rows > sessions.MOST_ROWS_READ:
+            sessions.take_snapshot(tx, run)
 
     async def _fenced(self, work: Callable[[Transaction, Run], T], lets_go: Callable[[T], bool] = lambda _: False) -> T:
         def unless_failed(tx: Transaction, run: Run) -> T:

@@ -9,26 +9,33 @@ from .._executors.workspaces import remove_scope_folder
 from .._values.errors import RunBusy
 from .._values.records import Place
 from .._values.secrets import scrub
-from . import claims, code_folders, requests, runs, schema, sessions, texts
+from . import claims, code_folders, copies, requests, runs, schema, sessions, texts
 from .codec import dumps, loads
 from .reports import Filter
 from .runs import Run
 from .transaction import Row, Transaction, marks
 
 
-def delete(tx: Transaction, run: Run) -> list[str]:
-    """Returns the names of the code folders that go with it."""
-    if runs.is_owned(tx, run) or (run.engine != runs.LOCAL and run.state not in runs.ENDED):
-        raise RunBusy(f"Run {run.run_id!r} is running. Cancel it before you delete it.")
-    if run.session is not None:
-        requests.erase_in_session(tx, run.scope, run.session, since=run.number)
-        sessions.erase_turns(tx, run)
-    _delete_rows(tx, [run])
-    if run.session is None:
-        return code_folders.forget(tx, run.scope, f"run {run.run_id}")
-    if tx.row("SELECT 1 FROM runs WHERE scope = ? AND session = ? LIMIT 1", run.scope, run.session):
-        return []
-    return delete_session(tx, run.scope, run.session)[1]
+def delete(tx: Transaction, *found: Run) -> list[str]:
+    """Returns the names of the code folders that go with them."""
+    for run in found:
+        if runs.is_owned(tx, run) or (run.engine != runs.LOCAL and run.state not in runs.ENDED):
+            raise RunBusy(f"Run {run.run_id!r} is running. Cancel it before you delete it.")
+    folders: list[str] = []
+    by_session: dict[tuple[str, str], copies.Gone | None] = {}
+    for run in found:
+        if run.session is None:
+            folders += code_folders.forget(tx, run.scope, f"run {run.run_id}")
+        else:
+            where = (run.scope, run.session)
+            by_session[where] = sessions.erase_turns(tx, run, by_session.get(where))
+    _delete_rows(tx, list(found))
+    for where, gone in by_session.items():
+        if not tx.row("SELECT 1 FROM runs WHERE scope = ? AND session = ? LIMIT 1", *where):
+            folders += delete_session(tx, *where)[1]
+        elif gone is not None:
+            copies.erase(tx, *where, gone)
+    return folders
 
 
 def _delete_rows(tx: Transaction, found: list[Run]) -> None:
@@ -126,4 +133,4 @@ def prune(tx: Transaction, where: Filter, age: float, statuses: list[str], limit
         )
 
     found = runs.select(tx, still_runs)
-    return len(found), [folder for run in found for folder in delete(tx, run)]
+    return len(found), delete(tx, *found) if found else []

@@ -169,9 +169,8 @@ def holder_in_session(scope: str, number: int) -> texts.Holder:
     return texts.Holder(scope, f"requests {number}")
 
 
-def erase_in_session(tx: Transaction, scope: str, session: str, *, since: int = 0) -> None:
-    """Erase the requests of the session's runs, from the run with this number on."""
-    sql = "SELECT run FROM runs WHERE scope = ? AND session = ? AND run >= ?"
-    for (number,) in tx.rows(sql, scope, session, since):
-        tx.execute("UPDATE charges SET request = '' WHERE run = ? AND request <> ''", number)
-        texts.release(tx, holder_in_session(scope, number))
+def erase_of(tx: Transaction, turns: list[Run]) -> None:
+    """Erase the requests of these runs of a session."""
+    tx.execute_among("UPDATE charges SET request = '' WHERE request <> '' AND run IN ({})", [r.number for r in turns])
+    for run in turns:
+        texts.release(tx, holder_in_session(run.scope, run.number))

@@ -1,0 +1,147 @@
+"""Deleting a run takes its text out of the records of its session's later runs."""
+
+import json
+import threading
+from datetime import timedelta
+
+import pytest
+
+from agentflow import GroupChat, GroupChatManager, Runtime, flow, register_function
+from agentflow.agentchat.contrib.society_of_mind_agent import SocietyOfMindAgent
+from tests.durability.test_later_turns import everything_in
+from tests.support.lab import eventually, tool_calls
+from tests.support.postgres import postgres, postgres_url, where  # noqa: F401
+
+pytestmark = pytest.mark.anyio
+
+SECRETS = ["SECRET", 'My "SECRET" is 12 Élm Street. ' * 200]
+
+
+def asking_an_expert(lab, expert_reply=lambda _: "noted"):
+    """A bot whose tool goes on with a nested chat that the session remembers."""
+    clerk, expert = lab.plain("clerk"), lab.bot("expert", expert_reply)
+
+    def reply(request):
+        last = request["messages"][-1]
+        return "done" if last["role"] == "tool" else tool_calls(("consult", {"question": last["content"]}))
+
+    async def consult(question: str) -> str:
+        return (await clerk.a_initiate_chat(expert, message=question, max_turns=1, clear_history=False)).summary
+
+    bot = lab.bot("bot", reply)
+    register_function(consult, caller=bot, executor=bot, description="Ask.")
+    return bot
+
+
+def in_a_tool(lab):
+    bot = asking_an_expert(lab)
+
+    async def turn(text: str) -> str:
+        return (await bot.a_ask(text)).summary
+
+    return turn
+
+
+def in_the_value(lab):
+    bot = lab.bot("bot", lambda _: "noted")
+
+    async def turn(text: str) -> list:
+        history = (await bot.a_ask(text)).chat_history
+        return [history, " / ".join(message["content"] for message in history if len(message["content"]) > 99)]
+
+    return turn
+
+
+def in_an_inner_group(lab):
+    group = GroupChat([lab.bot("a", "x"), lab.bot("b", "y")], max_round=2, speaker_selection_method="round_robin")
+    society = SocietyOfMindAgent("society", GroupChatManager(group, llm_config=False), llm_config=False)
+
+    async def turn(text: str) -> str:
+        return (await society.a_ask(text)).summary
+
+    return turn
+
+
+def in_an_edited_history(lab):
+    user, bot = lab.plain("user"), lab.bot("bot", lambda _: "noted")
+
+    def stamp(recipient, messages, sender, config):
+        for agent, peer in ((bot, user), (user, bot)):
+            agent.chat_messages[peer][:] = [message | {"context": {"at": len(messages)}} for message in messages]
+        return False, None
+
+    bot.register_reply(user, stamp)
+
+    async def turn(text: str) -> str:
+        return (await user.a_initiate_chat(bot, message=text, max_turns=1, clear_history=False)).summary
+
+    return turn
+
+
+@pytest.mark.parametrize("secret", SECRETS, ids=["short", "long"])
+@pytest.mark.parametrize("shape", [in_a_tool, in_the_value, in_an_inner_group, in_an_edited_history])
+async def test_no_later_run_keeps_a_copy(lab, where, shape, secret):  # noqa: F811
+    turn = flow(shape(lab))
+    async with Runtime({"turn": turn}, where) as runtime:
+        for run_id, text in (("first", "hello"), ("gone", secret), ("third", "and then"), ("fourth", "the end")):
+            await (await runtime.start("turn", inputs={"text": text}, session="s", run_id=run_id)).result()
+        await runtime.store.delete("gone")
+        assert "SECRET" not in everything_in(where)
+        said = json.dumps(await runtime.store.session_messages("s"))
+        assert all(text in said for text in ("hello", "and then", "the end"))
+        assert [(await runtime.store.load(run_id)).status for run_id in ("third", "fourth")] == ["done"] * 2
+        await (await runtime.start("turn", inputs={"text": "more"}, session="s")).result()
+        assert await runtime.store.prune(older_than=timedelta()) == 4
+    assert everything_in(where) == str([[]] * 8)
+
+
+async def test_words_that_another_turn_said_too_stay(lab, where):  # noqa: F811
+    async with Runtime({"turn": flow(in_the_value(lab))}, where) as runtime:
+        for run_id, text in (("gone", "yes"), ("also gone", "model"), ("kept", "yes")):
+            await (await runtime.start("turn", inputs={"text": text}, session="s", run_id=run_id)).result()
+        for run_id in ("gone", "also gone"):
+            await runtime.store.delete(run_id)
+        [chat] = (await runtime.store.load("kept")).chats.values()
+        assert [event.message["content"] for event in chat.messages] == ["yes", "noted"]
+        assert [message["content"] for message in await runtime.store.session_messages("s")] == ["yes", "noted"]
+
+
+async def test_a_turn_that_waits_goes_on_without_the_text(lab, where):  # noqa: F811
+    bot, boss = asking_an_expert(lab), lab.plain("boss", human_input_mode="ALWAYS")
+
+    @flow
+    async def turn(text: str, waits: bool = False) -> None:
+        await bot.a_ask(text)
+        if waits:
+            await bot.a_initiate_chat(boss, message="Right?", max_turns=1)
+            await bot.a_ask("again")
+
+    async with Runtime({"turn": turn}, where) as runtime:
+        await (await runtime.start("turn", inputs={"text": "SECRET"}, session="s", run_id="gone")).result()
+        run = await runtime.start("turn", inputs={"text": "next", "waits": True}, session="s")
+        [question] = await eventually(run.questions)
+        await run.status()
+        await runtime.store.delete("gone")
+        await run.answer(question.id, "yes")
+        await run.result()
+    asked = json.dumps(lab.requests["expert"][-1])
+    assert "again" in asked and "next" in asked and "SECRET" not in asked + everything_in(where)
+
+
+async def test_a_turn_that_is_at_work_erases_its_copies_when_it_stops(lab, where):  # noqa: F811
+    gate = threading.Event()
+    bot = asking_an_expert(lab, lambda request: (len(request["messages"]) < 4 or gate.wait(30)) and "noted")
+
+    @flow
+    async def turn(text: str) -> str:
+        return (await bot.a_ask(text)).summary
+
+    async with Runtime({"turn": turn}, where) as runtime:
+        await (await runtime.start("turn", inputs={"text": SECRETS[1]}, session="s", run_id="gone")).result()
+        run = await runtime.start("turn", inputs={"text": "next"}, session="s")
+        await eventually(lambda: len(lab.requests["expert"]) == 2)
+        await runtime.store.delete("gone")
+        gate.set()
+        assert await run.result() == "done"
+        assert "SECRET" not in everything_in(where)
+        assert (await runtime.store.load(run.id)).value == "done"
