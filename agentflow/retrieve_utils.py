@@ -11,9 +11,11 @@ from urllib.parse import urlsplit
 
 from agentflow import ConfigError
 from agentflow.agentchat.contrib._support import digest, download, require
-from agentflow.agentchat.contrib.vectordb.base import Document, EmbeddingFunction, VectorDB, VectorDBFactory
+from agentflow.agentchat.contrib.vectordb.base import Document, VectorDB, VectorDBFactory
 from agentflow.agentchat.contrib.vectordb.embeddings import DEFAULT_MODEL, SentenceEmbedding
 from agentflow.token_count_utils import count_token
+
+from .agentchat.contrib.vectordb._protocol import EmbeddingFunction
 
 __all__ = [
     "TEXT_FORMATS",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from importlib import import_module
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, TypeGuard
 
 from .._concurrency.bridge import is_async
 from .._values.messages import Message
@@ -38,23 +38,30 @@ class Listener(IOStream):
 
 
 _STOCK_SEND = IOConsole.send
+_adapter: Callable[[IOStream], Listener] | None = None
+
+
+def set_adapter(adapter: Callable[[IOStream], Listener]) -> None:
+    """Say how to make a listener of a program's stream that has `send`. `agentflow.io` does, as it knows the events."""
+    global _adapter
+    _adapter = adapter
 
 
 def listener() -> Listener | None:
     """The current stream if it is one, or else one that leads to the `send` of a program's own stream."""
-    if (own := asker()) is not None:
-        return own
     stream = IOStream.get_default()
+    if _is_listener(stream):
+        return stream
     send = getattr(stream, "send", None)
-    if send is None or getattr(send, "__func__", None) is _STOCK_SEND or is_async(send):
+    if _adapter is None or send is None or getattr(send, "__func__", None) is _STOCK_SEND or is_async(send):
         return None
-    # By name, since the classes of the events are above the core, and slow to load.
-    return cast(Listener, import_module("agentflow.io._event_stream").sender_to(stream))
+    return _adapter(stream)
 
 
 def report(kind: str, text: str, **fields: Any) -> None:
     """Print the text, or give a listener the event that prints it."""
-    if (taker := listener()) is None:
+    taker = listener()
+    if taker is None:
         IOStream.get_default().print(text, flush=True)
     else:
         taker.tell(kind, text=text, **fields)
@@ -63,5 +70,9 @@ def report(kind: str, text: str, **fields: Any) -> None:
 def asker() -> Listener | None:
     """The current stream, if it is a listener, which also takes the questions."""
     stream = IOStream.get_default()
-    # Not `isinstance`, which is slow for the subclass of a protocol.
-    return cast(Listener, stream) if Listener in type(stream).__mro__ else None
+    return stream if _is_listener(stream) else None
+
+
+def _is_listener(stream: IOStream) -> TypeGuard[Listener]:
+    # `isinstance` is slow for the subclass of a protocol.
+    return Listener in type(stream).__mro__

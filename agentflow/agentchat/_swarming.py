@@ -11,8 +11,9 @@ from .._run.api import blocking
 from ._state import AgentState
 
 if TYPE_CHECKING:
-    from .group import ContextVariables, Handoffs, OnCondition, OnContextCondition
+    from .group.context_variables import ContextVariables
     from .group.guardrails import Guardrail, GuardrailResult
+    from .group.handoffs import Handoffs, OnCondition, OnContextCondition
 
 
 @stock_methods
@@ -23,7 +24,7 @@ class Swarming(AgentState):
     @property
     def handoffs(self) -> Handoffs:
         """Where this agent passes a swarm's conversation. Inside a swarm, that swarm's own copy."""
-        from .group._swarm import handoffs_of
+        from .group.handoffs import handoffs_of
 
         return handoffs_of(self)
 
@@ -46,9 +47,10 @@ class Swarming(AgentState):
 
     @property
     def _group_manager(self) -> Any:
-        from .group.context_variables import swarms_here
+        from .group._current import current_swarm
 
-        return next((swarm.manager for swarm in swarms_here()), None)
+        swarm = current_swarm()
+        return None if swarm is None else swarm.manager
 
     @cached_property
     def input_guardrails(self) -> list[Guardrail]:

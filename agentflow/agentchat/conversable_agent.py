@@ -36,7 +36,8 @@ from .chat import _as_list, a_initiate_chats, initiate_chats
 if TYPE_CHECKING:
     from ..io.run_response import AsyncRunIterResponse, AsyncRunResponse, RunIterResponse, RunResponse
     from ._run_calls import Call
-    from .group import ContextVariables, Handoffs
+    from .group.context_variables import ContextVariables
+    from .group.handoffs import Handoffs
 
 __all__ = ["Agent", "ConversableAgent", "register_function"]
 __path__ = NO_SUBMODULES

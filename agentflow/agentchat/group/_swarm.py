@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from pydantic_core import to_jsonable_python
 
@@ -30,15 +30,14 @@ from ..._values.events import BaseEvent, HandedOff, VariablesChanged
 from ..._values.messages import Message, copied
 from ..._values.spelling import suggestion
 from ..groupchat import GroupChat, GroupChatManager
+from ._current import Route, current_swarm, swarms_here
 from .context_str import UpdateSystemMessage
-from .context_variables import KEY, own_copy, swarms_here
-from .group_tool_executor import GroupToolExecutor, calls_in, equipped, without_variables
+from .context_variables import KEY, ContextVariables, own_copy
+from .group_tool_executor import GroupToolExecutor, calls_in, handoff_tool, tool_named, with_steering, without_variables
 from .guardrails import guarded
 from .handoffs import Handoffs, OnCondition, OnContextCondition
-from .targets.transition_target import AgentTarget, Route, TransitionTarget, route_of
-
-if TYPE_CHECKING:
-    from .patterns.pattern import Pattern
+from .targets._base import route_of
+from .targets.transition_target import AgentTarget, TransitionTarget
 
 ACTIVE = "active_agent"
 NEXT = "next_speaker"
@@ -49,20 +48,34 @@ STAND_IN = "_User"
 """The name of the user of a swarm whose pattern has none."""
 
 
+class Team(Protocol):
+    """What a swarm reads from its pattern."""
+
+    initial_agent: Any
+    agents: list[Any]
+    user_agent: Any
+    group_manager_args: dict[str, Any]
+    context_variables: ContextVariables
+    group_after_work: TransitionTarget
+    exclude_transit_message: bool
+
+    def _after_works(self, agent: Any) -> list[OnContextCondition]: ...
+
+
 @stock_methods
 class SwarmGroup(GroupChat):
     def select_speaker_prompt(self, agents: list[Any] | None = None) -> str | None:
-        prompt = next((swarm.prompt for swarm in swarms_here()), None)
-        if prompt is None:
+        swarm = current_swarm()
+        if not isinstance(swarm, Swarm) or swarm.prompt is None:
             return super().select_speaker_prompt(agents)
         # It may hold a variable's text, so it is no template.
-        return prompt.replace("{agentlist}", str([agent.name for agent in self._among(agents)]))
+        return swarm.prompt.replace("{agentlist}", str([agent.name for agent in self._among(agents)]))
 
 
 class SwarmManager(GroupChatManager):
     """Each entry that has a pattern gets one of its own, with a group of its own."""
 
-    def __init__(self, pattern: Pattern, group: GroupChat, wrappers: dict[tuple[str, int], Any]) -> None:
+    def __init__(self, pattern: Team, group: GroupChat, wrappers: dict[tuple[str, int], Any]) -> None:
         super().__init__(group, **pattern.group_manager_args)
         self.pattern = pattern
         self.wrappers = wrappers
@@ -82,7 +95,7 @@ class SwarmManager(GroupChatManager):
     @property
     def _swarm(self) -> Swarm:
         for swarm in swarms_here():
-            if swarm.manager is self:
+            if isinstance(swarm, Swarm) and swarm.manager is self:
                 return swarm
         raise ConfigError("A swarm's manager works only as the recipient of a chat.")
 
@@ -129,7 +142,9 @@ class SwarmManager(GroupChatManager):
 
 class Swarm:
     def __init__(self, manager: SwarmManager, chat: Chat) -> None:
-        self.manager, self.group, self._pattern = manager, manager.groupchat, manager.pattern
+        self.manager = manager
+        self.group = manager.groupchat
+        self._pattern = manager.pattern
         self.variables = self._pattern.context_variables
         self.is_inner = manager.is_inner or (chat.depth > 0 and not manager.is_in_a_flow)
         self.is_terminated = False
@@ -281,7 +296,7 @@ class Swarm:
         self._has_begun = True
         reply_to_the_group = partial(reply_to, speaker, self.manager, in_group=True)
         if isinstance(speaker, GroupToolExecutor):
-            with equipped(self, speaker):
+            with self._with_tools(speaker):
                 return await reply_to_the_group()
         is_a_person = speaker is self._pattern.user_agent or speaker.name == STAND_IN
         previous, self.active = self.active, speaker
@@ -293,6 +308,22 @@ class Swarm:
         if is_a_person and not (isinstance(reply, dict) and calls_in(reply)):
             self.active = previous
         return reply
+
+    @contextmanager
+    def _with_tools(self, executor: GroupToolExecutor) -> Iterator[None]:
+        """For one turn, give the executor the tools that the last message calls, as its author knows them."""
+        tools = executor.function_map
+        for name in calls_in(self.group.messages[-1]):
+            if name in self.open_handoffs:
+                tools[name] = handoff_tool(self, self.open_handoffs[name])
+                continue
+            tool = tool_named(name, self.active, self.group.agents)
+            if tool is not None:
+                tools[name] = with_steering(self, tool)
+        try:
+            yield
+        finally:
+            tools.clear()
 
     @contextmanager
     def _with_handoffs(self, agent: Any) -> Iterator[None]:
@@ -346,18 +377,6 @@ class Swarm:
     async def _without_handoffs(self, messages: list[Message]) -> list[Message]:
         names = {name for agent in self.group.agents for name in self._handoff_tools(agent)}
         return list(_without_calls(messages, names))
-
-
-def handoffs_of(agent: Any) -> Handoffs:
-    if agent._own_handoffs is None:
-        agent._own_handoffs = Handoffs()
-    handoffs: Handoffs = agent._own_handoffs
-    for swarm in reversed(list(swarms_here())):
-        if swarm.has(agent):
-            if agent not in swarm.handoffs:
-                swarm.handoffs[agent] = handoffs.model_copy(update={key: copied(part) for key, part in handoffs})
-            handoffs = swarm.handoffs[agent]
-    return handoffs
 
 
 def member_named(group: GroupChat, name: str, source: str) -> Any:

@@ -6,15 +6,13 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from pydantic import BaseModel, Field, field_serializer
 
 from ..._state.context import owning_chat
 from ..._state.history import STATE
-
-if TYPE_CHECKING:
-    from ._swarm import Swarm
+from ._current import swarms_here
 
 __all__ = ["ContextVariables"]
 
@@ -128,16 +126,6 @@ class ContextVariables(BaseModel):
 
     def __repr__(self) -> str:
         return f"ContextVariables(data={self.data!r})"
-
-
-def swarms_here() -> Iterator[Swarm]:
-    """The swarms that the calling code runs in, from the innermost out."""
-    chat = owning_chat()
-    while chat is not None:
-        swarms = getattr(chat.entry and chat.entry.recipient, "_swarms", ())
-        if chat in swarms:
-            yield swarms[chat]  # type: ignore[call-overload]
-        chat = chat.parent
 
 
 def variables_of(agent: Any) -> ContextVariables:

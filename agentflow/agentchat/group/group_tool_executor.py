@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -18,11 +16,9 @@ from ..._tools.tool import Tool, ToolOptions, options_of
 from ..._values.messages import Message, copied
 from .._tooling import guard_of
 from ..conversable_agent import ConversableAgent
+from ._current import RunningSwarm
 from .context_variables import KEY, ContextVariables
-from .targets.transition_target import TransitionTarget
-
-if TYPE_CHECKING:
-    from ._swarm import Swarm
+from .targets._base import TransitionTarget
 
 __all__ = ["GroupToolExecutor", "ReplyResult"]
 
@@ -54,28 +50,15 @@ def calls_in(message: Message) -> list[str]:
     return [function.get("name", "") for function in functions if function]
 
 
-@contextmanager
-def equipped(swarm: Swarm, executor: GroupToolExecutor) -> Iterator[None]:
-    """Give the executor the tools that the last message calls, as its author knows them, for one turn."""
-    tools = executor.function_map
-    for name in calls_in(swarm.group.messages[-1]):
-        if name in swarm.open_handoffs:
-            take = partial(_take_handoff, swarm, swarm.open_handoffs[name])
-            tools[name] = Tool(take, ToolOptions(idempotent=True, parallel=False), typed=False)
-        elif (tool := _tool_named(name, swarm.active, swarm.group.agents)) is not None:
-            tools[name] = _steering(swarm, tool)
-    try:
-        yield
-    finally:
-        tools.clear()
+def handoff_tool(swarm: RunningSwarm, target: TransitionTarget) -> Tool:
+    async def take_handoff(**invented: Any) -> str:
+        await swarm.hand_off(target, "model")
+        return str(target)
+
+    return Tool(take_handoff, ToolOptions(idempotent=True, parallel=False), typed=False)
 
 
-async def _take_handoff(swarm: Swarm, target: TransitionTarget, /, **invented: Any) -> str:
-    await swarm.hand_off(target, "model")
-    return str(target)
-
-
-def _tool_named(name: str, caller: Any, members: Iterable[Any]) -> Tool | None:
+def tool_named(name: str, caller: Any, members: Iterable[Any]) -> Tool | None:
     """A model may call only what it was offered. An agent that was registered to run the tool supplies its options."""
     settings = caller._seen_settings
     if settings.client is not None and name not in (schema.get("name") for schema in _schemas_of(caller)):
@@ -92,7 +75,7 @@ def _tool_named(name: str, caller: Any, members: Iterable[Any]) -> Tool | None:
     return Tool(offered, replace(options, needs_approval=options.needs_approval or guard_of(offered)))
 
 
-def _steering(swarm: Swarm, tool: Tool) -> Tool:
+def with_steering(swarm: RunningSwarm, tool: Tool) -> Tool:
     """The same tool, whose result may also set variables and the next speaker, inside its own record."""
 
     async def run(*arguments: Any, **keywords: Any) -> Any:

@@ -15,7 +15,7 @@ from ..._queue.participant import stock_methods
 from ..._values.errors import ConfigError, InvalidOutput
 from ..._values.messages import Message, as_message, text_of
 from ...oai.client import OpenAIWrapper
-from .targets.transition_target import TransitionTarget
+from .targets._base import TransitionTarget
 
 __all__ = ["Guardrail", "GuardrailCheckResult", "GuardrailResult", "LLMGuardrail", "RegexGuardrail"]
 

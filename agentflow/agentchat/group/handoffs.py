@@ -7,8 +7,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
+from ..._values.messages import copied
 from ._conditions import AvailableCondition, ContextCondition, LLMCondition
-from .targets.transition_target import TransitionTarget
+from ._current import swarms_here
+from .targets._base import TransitionTarget
 
 __all__ = ["Handoffs", "OnCondition", "OnContextCondition"]
 
@@ -100,6 +102,19 @@ class Handoffs(BaseModel):
     def get_context_conditions_by_target_type(self, target_type: type) -> list[OnContextCondition]:
         """The `context_conditions` whose target is of this class."""
         return [one for one in self.context_conditions if one.has_target_type(target_type)]
+
+
+def handoffs_of(agent: Any) -> Handoffs:
+    """Inside a swarm, that swarm's own copy, so that a change reaches no other swarm."""
+    if agent._own_handoffs is None:
+        agent._own_handoffs = Handoffs()
+    handoffs: Handoffs = agent._own_handoffs
+    for swarm in reversed(list(swarms_here())):
+        if swarm.has(agent):
+            if agent not in swarm.handoffs:
+                swarm.handoffs[agent] = handoffs.model_copy(update={key: copied(part) for key, part in handoffs})
+            handoffs = swarm.handoffs[agent]
+    return handoffs
 
 
 def _checked(given: Iterable[Any], *kinds: type) -> list[Any]:

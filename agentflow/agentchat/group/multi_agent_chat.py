@@ -18,8 +18,9 @@ from ..._state.flow_record import calling_flow
 from ..._values.errors import ConfigError
 from ..._values.messages import Message
 from ..._values.results import ChatResult
+from ._current import swarms_here
 from ._swarm import STAND_IN
-from .context_variables import ContextVariables, swarms_here
+from .context_variables import ContextVariables
 from .patterns.pattern import Pattern
 
 if TYPE_CHECKING:

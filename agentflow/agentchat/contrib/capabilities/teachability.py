@@ -13,7 +13,8 @@ from agentflow import ConfigError, ConversableAgent, step
 from agentflow.io import IOStream
 
 from .._support import Message, ask, digest, for_plain_text, is_tool_traffic, journalled, text_of
-from ..vectordb.base import Document, EmbeddingFunction
+from ..vectordb._protocol import EmbeddingFunction
+from ..vectordb.base import Document
 from ..vectordb.sqlite import SQLiteVectorDB
 from .agent_capability import AgentCapability
 

@@ -7,7 +7,7 @@ from typing import Any
 from agentflow import ConfigError
 
 from .._support import require
-from .base import Document, EmbeddingFunction, ItemID, QueryResults, VectorDB
+from ._protocol import Document, EmbeddingFunction, ItemID, QueryResults, VectorDB
 from .embeddings import SentenceEmbedding
 from .utils import chroma_results_to_query_results, filter_results_by_distance
 

@@ -14,7 +14,7 @@ from typing import Any
 from agentflow import ConfigError, scope_folder
 
 from .._support import current_scope, require
-from .base import Document, EmbeddingFunction, ItemID, QueryResults, VectorDB
+from ._protocol import Document, EmbeddingFunction, ItemID, QueryResults, VectorDB
 from .embeddings import SentenceEmbedding
 from .utils import filter_results_by_distance
 

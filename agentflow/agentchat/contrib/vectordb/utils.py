@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from .base import QueryResults
+from ._protocol import QueryResults
 
 __all__ = ["chroma_results_to_query_results", "filter_results_by_distance", "get_logger"]
 __path__: list[str] = []  # With it, importing a name that is left out says what to use.

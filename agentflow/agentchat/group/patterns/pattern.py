@@ -8,6 +8,7 @@ from typing import Any
 
 from ...._values.errors import ConfigError
 from ...._values.messages import Message, copied
+from ...agent import Agent
 from ...conversable_agent import ConversableAgent
 from .._swarm import STAND_IN, SwarmGroup, SwarmManager, member_named
 from ..context_variables import ContextVariables
@@ -121,7 +122,7 @@ class Pattern:
         ways += [*agent.input_guardrails, *agent.output_guardrails]
         return [*(way.target for way in ways), self.group_after_work]
 
-    def _wrappers(self) -> dict[tuple[str, int], ConversableAgent]:
+    def _wrappers(self) -> dict[tuple[str, int], Agent]:
         wrappers = {}
         for agent in self._members():
             nested = [target for target in self._targets(agent) if target.needs_agent_wrapper()]

@@ -13,8 +13,10 @@ from ...._tools.schemas import name_of
 from ...._values.errors import ConfigError
 from ...._values.left_out import NO_SUBMODULES
 from ...._values.messages import text_of
+from .._current import Route
 from ..context_variables import ContextVariables
-from .transition_target import Route, TransitionTarget, route_of
+from ._base import route_of
+from .transition_target import TransitionTarget
 
 __all__ = ["FunctionTarget", "FunctionTargetMessage", "FunctionTargetResult"]
 __path__ = NO_SUBMODULES

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from ...._state.context import current
 from ...._values.messages import Message
 from ...conversable_agent import ConversableAgent
+from ..multi_agent_chat import run_swarm
 from .transition_target import TransitionTarget, wrapper_for
 
 __all__ = ["GroupChatConfig", "GroupChatTarget"]
@@ -36,8 +37,6 @@ class GroupChatTarget(TransitionTarget):
         return "group_chat"
 
     def create_wrapper_agent(self, parent_agent: Any, index: int) -> ConversableAgent:
-        from ..multi_agent_chat import run_swarm
-
         config = self.group_chat_config
 
         async def reply(recipient: Any, messages: list[Message], **_: Any) -> tuple[bool, Any]:

@@ -9,9 +9,10 @@ from pydantic import BaseModel
 from ...._chat.callbacks import call_method
 from ...._queue.participant import stock_methods
 from ...._values.left_out import NO_SUBMODULES
+from .._current import Route
 from ..context_str import ContextStr
 from ..context_variables import ContextVariables
-from .transition_target import Route, TransitionTarget
+from .transition_target import TransitionTarget
 
 __all__ = [
     "GroupManagerSelectionMessage",
