@@ -22,10 +22,10 @@ from .._values.records import BATCH_CHARGE, Charge
 from .._values.secrets import without_credentials
 from .._values.usage import Usage
 from .effect import Step
-from .model_call import Call
+from .model_call import ChatCaller
 
 
-class BatchedCall(Call):
+class BatchCaller(ChatCaller):
     async def make(self, step: Step) -> dict[str, Any]:
         chat = current().chat
         assert chat.run.waves is not None
@@ -101,7 +101,7 @@ class BatchedCall(Call):
         self._tickets.append(ticket)
         if ticket.is_settled:  # An earlier attempt of the run has put it in the ledger.
             if attempt.reply is not None:
-                self._place.tally.add_call(self._agent, attempt.reply.usage)
+                self._context.tally.add_call(self._agent, attempt.reply.usage)
             return
         self._waves.claim(ticket.reserved.id)
         billing, sent = attempt.billing(error), self._sent(attempt, started_at)
@@ -123,6 +123,8 @@ class BatchedCall(Call):
 
 class RunOwner:
     """A run, as its waves see it."""
+
+    caller_class = BatchCaller
 
     def __init__(self, run: Run) -> None:
         self._run, self.log = run, run.log

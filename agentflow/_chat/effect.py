@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from .._concurrency.bridge import block, call, in_event_loop
 from .._replay.errors import OVER_BUDGET, RAISED, as_caught, as_retry, in_doubt, raise_again
 from .._replay.journal import Lane, Slot, moments
-from .._state.context import ChatContext, Tally, current, here
+from .._state.context import ChatContext, current, here
 from .._state.flow_record import calling_flow
 from .._state.threads import watch_new_threads
 from .._state.user_values import changed_inputs
@@ -24,7 +24,7 @@ from .._values.errors import CONTROL_ERRORS, BudgetExceeded, ConfigError, RunCha
 from .._values.messages import copied
 from .._values.records import Charge, Effect, Record
 from .._values.secrets import scrub_error
-from .._values.usage import Usage
+from .._values.usage import Tally, Usage
 from .changes import UNSTORED, Traces, restore
 from .state import StateWatch, check_state
 
@@ -88,22 +88,22 @@ async def perform(
             run.post(*held_back)
         if recorded is None and run.reuse is not None and (reused := await _reused(context, slot, kind)):
             return await _replay(context, reused, "cached")
-        writer = _Writer(context, slot, kind, name, arguments)
+        recorder = _Recorder(context, slot, kind, name, arguments)
         commits_intent = journal.is_stored and not repeatable
         with run.tool_in_flight() if commits_intent else _NOTHING:
             if commits_intent:
-                writer.post("started")
+                recorder.post("started")
                 await run.flush()
             try:
-                with writer.inner_context(can_unwind), writer.watching():
-                    value = await work(writer.step)
-                writer.check()
+                with recorder.inner_context(can_unwind), recorder.watching():
+                    value = await work(recorder.step)
+                recorder.check()
             except BaseException as error:
-                writer.failed(error)
+                recorder.failed(error)
                 if commits_intent and isinstance(error, BudgetExceeded):
-                    writer.stopped_by_budget()
+                    recorder.stopped_by_budget()
                 raise
-            writer.done(value)
+            recorder.done(value)
         await run.flush()
         if journal.is_stored:
             context.chat.turns_since_waiting = 0
@@ -146,7 +146,7 @@ def _must_run_again(context: ChatContext, recorded: Effect, repeatable: bool) ->
     )
 
 
-class _Writer:
+class _Recorder:
     """Writes the records of one effect that is being carried out."""
 
     def __init__(self, context: ChatContext, slot: Slot, kind: str, name: str, arguments: str | None) -> None:

@@ -13,14 +13,14 @@ import anyio
 from .._concurrency.bridge import call, is_async
 from .._console.iostream import IOStream
 from .._queue.participant import Participant
-from .._queue.scheduler import Suspended
-from .._state.context import Tally, current
+from .._state.context import current
 from .._state.questions import POLL_SECONDS
 from .._values.approvals import HOW_TO_ANSWER, approves, clear_answer
 from .._values.errors import ConfigError, InputUnavailable
 from .._values.events import Question, QuestionAnswered, QuestionAsked
 from .._values.messages import copied
 from .._values.records import RunLog
+from .._values.usage import Tally
 from .callbacks import call_user, override
 from .effect import Step, perform
 
@@ -152,10 +152,8 @@ async def _durable_answer(log: RunLog, question: Question) -> str:
         if not context.can_unwind:
             while not await log.answered([question.id]):
                 await anyio.sleep(POLL_SECONDS)
-        elif context.chat.run.room is None:
-            raise Suspended([question.id])
         else:
-            await context.chat.run.room.wait(context.chat.id, question.id)
+            await context.chat.wait_for_answer(question.id)
     if answer.text is not None:
         return answer.text
     if question.kind == "approval":

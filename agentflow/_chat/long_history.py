@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from .._models.client import PROSE
 from .._models.history import BYTES_PER_TOKEN, INSTRUCTING, estimate
-from .._queue.participant import Client
 from .._replay.journal import digest
 from .._state.context import current
 from .._state.history import NOBODY, Home
 from .._state.sessions import TurnMemory
+from .._state.settings import Client
 from .._values.answers import without_thoughts
 from .._values.calls import ModelRequest
 from .._values.errors import ModelError

@@ -10,40 +10,39 @@ from functools import cached_property
 from typing import Any, Literal
 
 from .._models.client import PROSE
-from .._queue.participant import Client
-from .._state.context import Tally, current
+from .._state.context import current
 from .._state.event_bus import CallEnded, observers
+from .._state.settings import Client
 from .._values.calls import Attempt, Billing, Caller, ModelCall, ModelReply, ModelRequest, Send, wrapped
 from .._values.errors import ModelError
 from .._values.events import CallCost, Retry, Trimmed, joined_token
 from .._values.messages import Message, copied
 from .._values.records import Charge, Sent
 from .._values.secrets import without_credentials
-from .._values.usage import Usage
+from .._values.usage import Tally, Usage
 from .effect import Step, perform
 
 _RECORDED = ("message", "finish_reason", "native", "alternatives", "config_index")
 
 
 async def call_model(client: Client, agent: str, request: ModelRequest, cache: Any = None) -> ModelReply:
-    place = current()
+    context = current()
     parts = {"messages": request.messages, "output_type": request.output_schema, "agent": agent}
-    if place.chat.journal.is_stored:
+    if context.chat.journal.is_stored:
         parts |= client._models.identity(request)
-    kind = Call
-    if place.chat.run.options.batch_api:
-        from .batched_call import BatchedCall
-
-        kind = BatchedCall
-    call, before = kind(client, agent, request, cache), len(place.tally.calls)
+    run = context.chat.run
+    kind = run.waves.owner.caller_class if run.options.batch_api else ChatCaller
+    call, before = kind(client, agent, request, cache), len(context.tally.calls)
     recorded = await perform("model", agent, parts, call.make)
     if call.reply is not None:
         return call.reply
-    calls = place.tally.calls[before:]  # a replay never waits, so these are its own
+    calls = context.tally.calls[before:]  # a replay never waits, so these are its own
     return ModelReply(usage=calls[-1][1] if calls else Usage(""), **copied(recorded))
 
 
-class Call(Caller):
+class ChatCaller(Caller):
+    """A chat's side of one call. The model layer hands it each attempt to reserve for, and the tokens that come."""
+
     def __init__(self, client: Client, agent: str, request: ModelRequest, cache: Any) -> None:
         self.reply: ModelReply | None = None
         """None if it was replayed."""
@@ -52,8 +51,8 @@ class Call(Caller):
 
     async def make(self, step: Step) -> dict[str, Any]:
         """Returns what to record."""
-        self._step, self._place, self._began = step, current(), time.monotonic()
-        self._chat, self._run = self._place.chat, self._place.chat.run
+        self._step, self._context, self._began = step, current(), time.monotonic()
+        self._chat, self._run = self._context.chat, self._context.chat.run
         self.wants_tokens = self._run.wants_tokens
         if (budget := self._run.options.budget) is not None:
             self.is_capped = (budget.usd, budget.tokens, budget.scope_usd_per_day) != (None, None, None)
@@ -74,7 +73,7 @@ class Call(Caller):
         if reply.usage.cached:
             self._record(self._run.new_charge_id(), "cached", reply)
         if reply.finish_reason == "length":
-            self._place.tally.add(Tally(truncated=True))
+            self._context.tally.add(Tally(truncated=True))
         self.reply = reply
         if not self._chat.journal.is_stored:
             return {}
@@ -135,7 +134,7 @@ class Call(Caller):
 
     def _record(self, charge_id: str, kind: Literal["paid", "cached"], reply: ModelReply) -> Charge:
         self._client._count(reply.usage)
-        self._place.tally.add_call(self._agent, reply.usage)
+        self._context.tally.add_call(self._agent, reply.usage)
         charge = Charge(charge_id, self._chat.id, self._agent, kind, reply.usage)
         # It commits with the reply, so that no crash leaves a paid call without its answer.
         self._step.records.append(charge)
@@ -158,8 +157,8 @@ class Call(Caller):
 
     @cached_property
     def _is_inner(self) -> bool:
-        place, chat, speaker = self._place, self._chat, self._chat.speaker
-        if chat.depth or place.is_looking_back or self._request.output_schema:
+        context, chat, speaker = self._context, self._chat, self._chat.speaker
+        if chat.depth or context.is_looking_back or self._request.output_schema:
             return True
         if getattr(speaker, "name", None) != self._agent or not hasattr(speaker, "_seen_settings"):
             return True

@@ -13,15 +13,16 @@ from typing import Any
 
 from .._queue.entry import Entry
 from .._queue.output_type import OutputType
-from .._queue.participant import Client, Participant, own_method
+from .._queue.participant import Participant, own_method
 from .._replay.journal import Slot, digest
 from .._state.context import current, link
+from .._state.settings import Client
 from .._values.calls import BUILT_IN_CALLS, CUT_OFF, NATIVE, TRUNCATED, ModelReply, ModelRequest
 from .._values.errors import ConfigError, InvalidOutput, ModelError
 from .._values.messages import Message, as_message, copied, has_substance, text_of
 from .._values.secrets import scrub
 from . import format1_texts
-from .callbacks import call_user, invoke
+from .callbacks import call_user
 from .long_history import summarize_to_fit
 from .messages import note_reply
 from .model_call import call_model
@@ -80,8 +81,10 @@ async def generate_oai_reply(
     shown = copied(settings.system_message) + read  # An override or a client of the user's may edit it.
     if entry is not None and entry.output_type is not None and agent is entry.recipient:
         reply = await typed_reply(agent, client, shown, entry.output_type)
+    elif method := own_method(agent, "_generate_oai_reply_from_client"):
+        reply = await call_user(method, client, shown, agent.client_cache)
     else:
-        reply = await invoke(agent, _generate_oai_reply_from_client, client, shown, agent.client_cache)
+        reply, _ = await _ask(agent, client, shown, agent.client_cache)
     return NO_REPLY if reply is None else (True, reply)
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .._queue.participant import Client, Participant
+from .._queue.participant import Participant
 from .._state.history import Home
+from .._state.settings import Client
 from .._values.messages import Message
 
 

@@ -11,9 +11,10 @@ from .._chat.effect import Step, perform
 from .._chat.human import ask_as
 from .._chat.messages import tell_listener
 from .._queue.participant import Participant, own_method
-from .._state.context import Tally, current
+from .._state.context import current
 from .._values.errors import ConfigError, NoEligibleSpeaker
 from .._values.messages import Message
+from .._values.usage import Tally
 from .auto_speaker import _auto_select_speaker
 from .protocol import Group, Manager
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from .._values.messages import Message
-from .._values.usage import Usage
 
 if TYPE_CHECKING:
-    from .._models import Models
     from .._state.history import Home
-    from .._state.settings import Settings
+    from .._state.settings import Client, Settings
 
 C = TypeVar("C", bound=type)
 
@@ -33,20 +31,6 @@ _OF_A_TURN = frozenset(
     | {"_process_received_message", "_append_oai_message"}
 )
 _methods_of_a_turn = attrgetter(*_OF_A_TURN)
-
-
-class Client(Protocol):
-    _models: Models
-
-    def _as_content(self, text: Any, config_index: int) -> Any: ...
-
-    def _as_summary(self, text: str) -> str: ...
-
-    def _count(self, usage: Usage) -> None: ...
-
-    def _reconfigured(self, llm_config: Mapping[str, Any]) -> Client: ...
-
-    def extract_text_or_completion_object(self, response: Any) -> list[Any]: ...
 
 
 class Participant(Protocol):

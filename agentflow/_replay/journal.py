@@ -23,7 +23,7 @@ from .._values.messages import as_text
 from .._values.records import Effect, RecordedChat
 from .._values.results import ChatId, ChatResult
 from .errors import RAISED, Failures
-from .messages import Announced
+from .messages import LoggedMessages
 
 HISTORY = "history"
 """The kind of a record that is found by its key alone, and that a chat need not come to again."""
@@ -229,9 +229,9 @@ class Journal:
         self.first_new_reading: int | None = None
         self.had_other_tools = False
         """The first release described the tools of the next model call in another way."""
-        self._announced: Announced | None = None
+        self._logged: LoggedMessages | None = None
         if recorded and recorded.messages:
-            self._announced = Announced(recorded, _message_key, is_rerun=on_change == "rerun")
+            self._logged = LoggedMessages(recorded, _message_key, is_rerun=on_change == "rerun")
 
     @property
     def is_final(self) -> bool:
@@ -258,8 +258,8 @@ class Journal:
                 slot.recorded = replace(slot.recorded, state="retry")
             elif slot.recorded.state == "done":
                 self._replayed.add(slot.key)
-                if self._announced is not None:
-                    self._announced.replay(slot.key)
+                if self._logged is not None:
+                    self._logged.replay(slot.key)
             elif slot.recorded.state == "retry":
                 self._forget_order_after(lane)
         return slot
@@ -322,41 +322,41 @@ class Journal:
         """The events to post for a message that is sent. None if an earlier attempt has posted it."""
         if self.is_stored:
             event.position = lane.branch("m", event.message)
-        announced = self._announced
-        if announced is not None and announced.has(event, is_main=lane.is_main):
+        logged = self._logged
+        if logged is not None and logged.has(event, is_main=lane.is_main):
             return None
         self._has_said_more = True
         if self.is_final:
             return None
-        if announced is None:
+        if logged is None:
             return [event]
-        announced.add(event)
+        logged.add(event)
         # The next call may show a change that is refused, and that must leave the log as it was.
-        return [] if announced.is_changed and self._on_change == "raise" else announced.take_due()
+        return [] if logged.is_changed and self._on_change == "raise" else logged.take_due()
 
     def runs_side_by_side(self, path: str) -> None:
         """The chats of the nested queue at this path do not wait for each other."""
-        if self._announced is not None:
-            self._announced.side_by_side.add(path)
+        if self._logged is not None:
+            self._logged.side_by_side.add(path)
 
     @property
     def holds_back_a_change(self) -> bool:
-        return self._announced is not None and self._announced.is_changed
+        return self._logged is not None and self._logged.is_changed
 
     def held_back(self) -> list[BaseEvent]:
         """The events to post before the chat does anything new."""
-        return [] if self._announced is None or self.is_final else self._announced.take_due()
+        return [] if self._logged is None or self.is_final else self._logged.take_due()
 
     def went_beyond_the_record(self, lane: Lane) -> list[BaseEvent]:
         """The events to store with a new effect."""
-        if self._announced is not None and lane.in_order:
-            self._announced.go_beyond(lane.path)
+        if self._logged is not None and lane.in_order:
+            self._logged.go_beyond(lane.path)
         return self.held_back()
 
     def ended(self, result: ChatResult) -> list[BaseEvent]:
         """The events to store with the chat's result. An unchanged chat that failed may yet come to the rest."""
-        if self._announced is not None and (result.error is None or self._on_change == "rerun"):
-            self._announced.end()
+        if self._logged is not None and (result.error is None or self._on_change == "rerun"):
+            self._logged.end()
         return self.held_back()
 
     def unreached(self) -> list[Effect]:

@@ -14,7 +14,7 @@ from .._values.events import BaseEvent, MessageSent, MessagesReplaced
 from .._values.records import RecordedChat
 
 
-class Announced:
+class LoggedMessages:
     """`gist` says what two equal messages have in common. Lanes go by their paths."""
 
     def __init__(self, recorded: RecordedChat, gist: Callable[[MessageSent], str], *, is_rerun: bool) -> None:

@@ -8,20 +8,19 @@ from typing import Any, TypeVar
 
 from .._concurrency.bridge import block, call
 from .._concurrency.loop_resources import loop_resources
-from .._console import Console
 from .._queue.flow import FlowFunction
 from .._queue.options import Options
 from .._replay.journal import Journal, Lane
-from .._state.context import Chat, ChatContext, Tally, enclosing_run, here
+from .._state.context import Chat, ChatContext, here, new_run
 from .._state.deps import deps_of, with_deps
 from .._state.flow_record import calling_flow
 from .._state.history import OUTSIDE, Memory
 from .._state.ownership import SettingsView
-from .._state.run import Run
 from .._state.threads import refuse_stray_thread
 from .._values.errors import ConfigError
 from .._values.records import FLOW_ID
 from .._values.results import ChatId, ChatResult
+from .._values.usage import Tally
 from .execute import Job, execute
 from .flow import run_in_flow
 from .nested import run_nested
@@ -52,7 +51,7 @@ async def _in_a_chat(
             inside.is_async |= is_async
             return await work(*args, **kwargs)
     refuse_stray_thread()
-    run = Run(Options(), Console(), outer=enclosing_run())
+    run = new_run(Options())
     memory = Memory(run.beginning if run.has_private_history else OUTSIDE)
     chat = Chat(run, None, Journal(0), memory, SettingsView(run.settings_of), Tally())
     chat.argument = args[1] if len(args) > 1 else None

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import threading
-import warnings
-from collections import Counter
-from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Container, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,8 +26,8 @@ from .._queue.plan import Plan
 from .._queue.scheduler import BLOCKED, Scheduler, Skip, Suspended
 from .._replay.errors import note_chat
 from .._replay.journal import Journal, KeepRecorded, Lane
-from .._state.context import Chat, ChatContext, Tally, current
-from .._state.history import OUTSIDE, Memory, Outside, Predecessors, Source
+from .._state.context import Chat, ChatContext, current
+from .._state.history import Memory, Outside, Predecessors, Source
 from .._state.ownership import Lookup, SettingsView
 from .._state.run import Run
 from .._state.sessions import Session, TurnMemory
@@ -40,6 +37,8 @@ from .._values.events import AddedChat
 from .._values.messages import copied
 from .._values.records import ChatRecord
 from .._values.results import ChatResult
+from .._values.usage import Tally
+from .continuing import refuse_another_runs_history, warning_of_overlap
 from .past import Past
 from .result import (
     record_cancellation,
@@ -125,7 +124,7 @@ class QueuePass:
         chat = self._new_chat(index, journal)
         try:
             shares_history = not (entry.clear_history or self._is_private or self._parent)
-            with _warning_of_overlap(entry) if shares_history else nullcontext():
+            with warning_of_overlap(entry) if shares_history else nullcontext():
                 result = await self._attempt(chat, index, skip, results)
         except KeepRecorded:
             assert journal.earlier is not None
@@ -156,11 +155,11 @@ class QueuePass:
         if self._session is not None:
             await self._session.load()
         chat = self._new_chat(index, await recorded_journal(self._run, self._plan.entries[index].chat_id))
-        with ChatContext(chat, Lane(is_main=True), chat.tally, self._is_async) as place:
+        with ChatContext(chat, Lane(is_main=True), chat.tally, self._is_async) as context:
             if index not in self.past.items:
                 await self._reason_to_skip(index, None, results)  # A replay comes to its steps in their order.
                 self.past.items[index] = await self._plan_items(chat, index, results)
-            return QueuePass(self._run, self.past.items[index], is_async=True, parent=place, is_recorded=True)
+            return QueuePass(self._run, self.past.items[index], is_async=True, parent=context, is_recorded=True)
 
     def hand_to_parent(self) -> None:
         """In the graph's order, and not that of ending, which would differ in a replay."""
@@ -260,26 +259,14 @@ class QueuePass:
         items: dict[int, ChatResult] = {}
         try:
             with ChatContext(chat, lane, chat.tally, self._is_async, self._can_unwind):
-                if reason := await self._reason_to_skip(index, skip, results):
-                    result = ChatResult(status="skipped", stop_reason=reason)
-                else:
-                    if not entry.clear_history:
-                        _refuse_another_runs_history(chat, entry)
-                    await self._run.limiter.acquire(chat)
-                    if self._is_recorded:
-                        record_start(chat, entry)
-                    note_carryover(chat, (results[earlier] for earlier in self._plan.graph.sources(index)))
-                    if entry.for_each is not None:
-                        plan = await self._plan_items(chat, index, results)
-                        if plan.entries and index in self.hands_out_items:
-                            raise HasItems(len(plan.entries))
-                        await self._run_items(chat, plan, items)
-                        result = ChatResult(stop_reason="items")
-                    else:
-                        talk = self._converse if entry.timeout is None else self._within_time
-                        result = await talk(chat, entry, self._context(index, results))
+                reason = await self._reason_to_skip(index, skip, results)
+                if reason is None:
+                    await self._begin(chat, index, results)
+                    result = await self._carry_out(chat, index, results, items)
                     if self._is_recorded and self._run.host is not None:
                         result.summary = summary_as_data(result.summary)
+                else:
+                    result = ChatResult(status="skipped", stop_reason=reason)
                 check_state(chat)
             is_whole = True
         except CONTROL_ERRORS:
@@ -300,6 +287,34 @@ class QueuePass:
             return with_items(result, [items[number] for number in sorted(items)])
         return result
 
+    async def _begin(self, chat: Chat, index: int, results: Mapping[int, ChatResult]) -> None:
+        entry = self._plan.entries[index]
+        if not entry.clear_history:
+            refuse_another_runs_history(chat, entry)
+        await self._run.limiter.acquire(chat)
+        if self._is_recorded:
+            record_start(chat, entry)
+        note_carryover(chat, (results[earlier] for earlier in self._plan.graph.sources(index)))
+
+    def _carry_out(
+        self, chat: Chat, index: int, results: Mapping[int, ChatResult], items: dict[int, ChatResult]
+    ) -> Awaitable[ChatResult]:
+        entry = self._plan.entries[index]
+        if entry.for_each is not None:
+            return self._for_each(chat, index, results, items)
+        if entry.timeout is not None:
+            return self._within_time(chat, entry, self._context(index, results))
+        return self._converse(chat, entry, self._context(index, results))
+
+    async def _for_each(
+        self, chat: Chat, index: int, results: Mapping[int, ChatResult], items: dict[int, ChatResult]
+    ) -> ChatResult:
+        plan = await self._plan_items(chat, index, results)
+        if plan.entries and index in self.hands_out_items:
+            raise HasItems(len(plan.entries))
+        await self._run_items(chat, plan, items)
+        return ChatResult(stop_reason="items")
+
     async def _plan_items(self, chat: Chat, index: int, results: Mapping[int, ChatResult]) -> Plan:
         entry = self._plan.entries[index]
         given = entry.for_each
@@ -314,8 +329,8 @@ class QueuePass:
 
     async def _run_items(self, chat: Chat, plan: Plan, results: dict[int, ChatResult]) -> None:
         """Adds each item's result to `results`, and raises the error of the first that failed."""
-        run, place = self._run, current()
-        chats = QueuePass(run, plan, is_async=self._is_async, parent=place, is_recorded=self._is_recorded)
+        run = self._run
+        chats = QueuePass(run, plan, is_async=self._is_async, parent=current(), is_recorded=self._is_recorded)
 
         async def run_item(number: int, skip: Skip, _: object) -> ChatResult:
             if number not in results:
@@ -332,9 +347,9 @@ class QueuePass:
                 if not scheduler.waiting:
                     break
                 # An item that asks a person unwinds, and the entry waits in its place.
-                if run.room is None or not self._is_recorded:
+                if not self._is_recorded:
                     raise Suspended(scheduler.open_questions)
-                await run.room.wait(chat.id, *scheduler.open_questions)
+                await chat.wait_for_answer(*scheduler.open_questions)
                 run.is_new = False
         finally:
             chats.hand_to_parent()
@@ -384,41 +399,3 @@ async def _through_override(
     keywords = {key: value for key, value in context.items() if key not in ("sender", "timeout", "when", "inputs")}
     result: ChatResult = await call_user(initiate_chat, **entry.arguments(), **keywords)
     return replace(result)
-
-
-def _refuse_another_runs_history(chat: Chat, entry: Entry) -> None:
-    """With shared agents, the latest chat between two of them may be another user's."""
-    run, pair = chat.run, (entry.sender._home, entry.recipient)
-    if run.options.run_id is None or run.has_private_history or chat.journal.has_effects:
-        return
-    latest = OUTSIDE.find(*pair)
-    if latest is not None and latest.is_of_another_run(run.id) and not chat.memory.has_from_this_run(*pair):
-        raise ConfigError(
-            f"With clear_history=False, run {run.id!r} would continue what another run left between "
-            f"{entry.sender.name!r} and {entry.recipient.name!r}. Pass `session=` to say whose conversation it is."
-        )
-
-
-_continuing: Counter[frozenset[int]] = Counter()
-_continuing_lock = threading.Lock()
-
-
-@contextmanager
-def _warning_of_overlap(entry: Entry) -> Iterator[None]:
-    pair = frozenset((id(entry.sender), id(entry.recipient)))
-    with _continuing_lock:
-        _continuing[pair] += 1
-        overlaps = _continuing[pair] > 1
-    try:
-        if overlaps:
-            warnings.warn(
-                f"Several chats between {entry.sender.name!r} and {entry.recipient.name!r} have clear_history=False "
-                "at once, and each continues the latest, whoever had it. Pass `session=` to keep them apart.",
-                stacklevel=2,
-            )
-        yield
-    finally:
-        with _continuing_lock:
-            _continuing[pair] -= 1
-            if not _continuing[pair]:
-                del _continuing[pair]

@@ -11,7 +11,6 @@ from typing import Any
 import anyio
 
 from .._concurrency.loop_resources import loop_resources
-from .._console import Console
 from .._executors.workspaces import run_workspace
 from .._queue.batch import Batch
 from .._queue.flow import FlowFunction
@@ -21,7 +20,7 @@ from .._queue.plan import Plan, Queue, check_models, make_plan
 from .._queue.scheduler import Scheduler, Suspended
 from .._replay.errors import described
 from .._state.budget import refuse_unpriced
-from .._state.context import enclosing_run, leave_any_chat
+from .._state.context import leave_any_chat, new_run
 from .._state.event_bus import Feed
 from .._state.history import publish
 from .._state.pacing import take_turn
@@ -68,7 +67,7 @@ async def execute(job: Job) -> dict[ChatId, ChatResult]:
     store = options.store if options.store is not None else os.environ.get("AGENTFLOW_STORE") or None
     if store is None:
         _refuse_what_needs_a_store(options)
-    run = Run(options, Console(), job.host, enclosing_run())
+    run = new_run(options, job.host)
     attempt = None
     try:
         async with loop_resources(), AsyncExitStack() as stack:
@@ -167,7 +166,7 @@ class Execution:
 
     async def _deliver_events(self, feed: Feed, scope: anyio.CancelScope) -> None:
         """The callback is in no chat, but what it does with agents is as private as the run."""
-        aside = Run(Options(), Console(), outer=self._run)
+        aside = new_run(Options(), outer=self._run)
         aside.ended = True
         leave_any_chat(aside if aside.has_private_history else None)
         with scope:

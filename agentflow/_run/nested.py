@@ -20,13 +20,13 @@ from .chat_task import QueuePass
 
 
 async def run_nested(plan: Plan, options: Options) -> dict[ChatId, ChatResult]:
-    place = current()
+    context = current()
     check_models(plan)
-    chats = QueuePass(place.chat.run, plan, is_async=place.is_async, parent=place, on_error=options.on_error)
-    limit = options.max_concurrency or place.chat.run.options.chat_limit
+    chats = QueuePass(context.chat.run, plan, is_async=context.is_async, parent=context, on_error=options.on_error)
+    limit = options.max_concurrency or context.chat.run.options.chat_limit
     scheduler = Scheduler(plan.graph, chats.run_chat, limit=limit, on_error=options.on_error)
     try:
-        async with place.chat.run.limiter.waiting(place.chat):
+        async with context.chat.run.limiter.waiting(context.chat):
             await scheduler.run()
     finally:
         chats.hand_to_parent()

@@ -20,7 +20,6 @@ from .._queue.inputs import Inputs
 from .._queue.plan import Plan, check_models, make_plan
 from .._queue.scheduler import Scheduler, Skip, Suspended
 from .._replay.errors import described
-from .._state.context import Tally
 from .._state.history import Private
 from .._state.run import Run
 from .._state.user_values import fingerprint
@@ -31,6 +30,7 @@ from .._values.records import FLOW_ID, ChatRecord
 from .._values.results import ChatId, ChatResult
 from .._values.rows import ROW, RowResult, row_id, row_prefix
 from .._values.secrets import scrub_error
+from .._values.usage import Tally
 from .chat_task import QueuePass
 from .flow import FlowPass
 from .result import change_graph

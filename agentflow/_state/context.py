@@ -4,53 +4,19 @@ from __future__ import annotations
 
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .._console import Console
+from .._queue.entry import Entry
+from .._queue.options import Options
+from .._queue.scheduler import Suspended
 from .._replay.journal import Journal, Lane
 from .._values.messages import Message
 from .._values.results import ChatId
-from .._values.usage import Cost, Usage, cost_of, unpriced_in
+from .._values.usage import Tally
 from .history import NOBODY, OUTSIDE, Home, Link, Memory, Outside
 from .ownership import Changed, SettingsView
-
-if TYPE_CHECKING:
-    from .._queue.entry import Entry
-    from .run import Run
-
-
-@dataclass(slots=True)
-class Tally:
-    """What happened in a chat or an effect. It counts for all that encloses it too."""
-
-    outer: Tally | None = None
-    calls: list[tuple[str, Usage]] = field(default_factory=list)
-    """Each with its agent's name."""
-    answers: list[str] = field(default_factory=list)
-    truncated: bool = False
-    halted: bool = False
-    """A control error was raised in it, even if the user's code then caught that."""
-
-    @property
-    def cost(self) -> Cost:
-        return cost_of(usage for _, usage in self.calls)
-
-    @property
-    def unpriced_calls(self) -> int:
-        return unpriced_in(usage for _, usage in self.calls)
-
-    def add_call(self, agent: str, usage: Usage) -> None:
-        self.calls.append((agent, usage))
-        if self.outer is not None:
-            self.outer.add_call(agent, usage)
-
-    def add(self, inner: Tally) -> None:
-        tally: Tally | None = self
-        while tally is not None:
-            tally.calls += inner.calls
-            tally.answers += inner.answers
-            tally.truncated |= inner.truncated
-            tally.halted |= inner.halted
-            tally = tally.outer
+from .run import Host, Run
 
 
 @dataclass(slots=True, eq=False)
@@ -106,6 +72,18 @@ class Chat:
     def subject(self) -> list[Any]:
         """What its latest message says, to tell a question or a step about it from one about another."""
         return [message.get(key) for message in self.recent[-1:] for key in ("content", "tool_calls", "function_call")]
+
+    async def wait_for_answer(self, *question_ids: str) -> None:
+        """Until one of these questions is answered. Raises `Suspended` if the chat has to unwind instead."""
+        owner = self
+        while owner.parent is not None and owner.parent.journal is self.journal:
+            owner = owner.parent
+        # An item has no slot to lend, so its entry waits for it.
+        is_item = owner.parent is not None and owner.parent.entry is not None
+        if self.run.room is None or is_item:
+            raise Suspended(question_ids)
+        async with self.run.limiter.waiting(self):
+            await self.run.room.wait(self.id, question_ids)
 
 
 @dataclass(slots=True)
@@ -179,6 +157,12 @@ def enclosing_run() -> Run | None:
     """Also an ended one: what its stray tasks do must stay as private as the run was."""
     context = _context.get()
     return context.chat.run if context else None
+
+
+def new_run(options: Options, host: Host | None = None, outer: Run | None = None) -> Run:
+    """A run that starts here: inside the current one, if there is one, and from the current chat's settings."""
+    chat = owning_chat()
+    return Run(options, Console(), host, outer or enclosing_run(), None if chat is None else chat.settings)
 
 
 def leave_any_chat(ended_run: Run | None = None) -> None:

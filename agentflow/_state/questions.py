@@ -12,7 +12,6 @@ import anyio
 from .._queue.scheduler import Suspended
 from .._values.records import RunLog
 from .._values.results import ChatId
-from .context import current
 
 POLL_SECONDS = 0.1
 
@@ -37,17 +36,8 @@ class WaitingRoom:
         self._is_answered: dict[str, asyncio.Future[bool]] = {}
         self._questions_of: Counter[ChatId] = Counter()
 
-    async def wait(self, chat_id: ChatId, *question_ids: str) -> None:
+    async def wait(self, chat_id: ChatId, question_ids: tuple[str, ...]) -> None:
         """Until one of the questions is answered. Raises `Suspended` once nothing else is at work."""
-        chat = owner = current().chat
-        while owner.parent is not None and owner.parent.journal is chat.journal:
-            owner = owner.parent
-        if owner.parent is not None and owner.parent.entry is not None:
-            raise Suspended(question_ids)  # An item has no slot to lend, so its entry waits for it.
-        async with chat.run.limiter.waiting(chat):
-            await self._wait(chat_id, question_ids)
-
-    async def _wait(self, chat_id: ChatId, question_ids: tuple[str, ...]) -> None:
         is_answered: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._is_answered |= dict.fromkeys(question_ids, is_answered)
         self._questions_of[chat_id] += 1

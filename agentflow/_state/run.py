@@ -16,12 +16,12 @@ from .._console import Console
 from .._queue.options import Options
 from .._values.events import BaseEvent
 from .._values.records import RunLog, RunSpec
+from .._values.usage import Tally
 from .budget import Account
-from .context import Tally, owning_chat
 from .event_bus import EventBus, Feed
 from .history import STATE, Home, Outside, Private, Source
 from .limiter import Limiter
-from .ownership import Changed, leave_on_agents
+from .ownership import Changed, SettingsView, leave_on_agents
 from .pacing import take_turn
 from .questions import WaitingRoom
 from .settings import Settings
@@ -50,7 +50,15 @@ class Host:
 
 
 class Run(EventBus):
-    def __init__(self, options: Options, console: Console, host: Host | None = None, outer: Run | None = None) -> None:
+    def __init__(
+        self,
+        options: Options,
+        console: Console,
+        host: Host | None = None,
+        outer: Run | None = None,
+        caller: SettingsView | None = None,
+    ) -> None:
+        """`outer` is the run that it was started inside, and `caller` has the settings of the chat that started it."""
         super().__init__(options.run_id or uuid.uuid4().hex[:16], console)
         self.options = options
         self.host = host
@@ -98,7 +106,7 @@ class Run(EventBus):
         self.steps_at_work: set[str] = set()
         """Their keys. A flow's step holds no place, and a wave waits for it all the same."""
         self.room: WaitingRoom | None = None
-        self._caller = owning_chat()
+        self._caller = caller
         self._settings: dict[Home, Settings] = {}
         self._halted_by: BaseException | None = None
         self.on_halt: set[Callable[[], None]] = set()
@@ -123,7 +131,7 @@ class Run(EventBus):
         """As the run first found them, whatever other runs leave on the agent meanwhile."""
         settings = self._settings.get(home)
         if settings is None:
-            settings = home.settings if self._caller is None else self._caller.settings.read(home)
+            settings = home.settings if self._caller is None else self._caller.read(home)
             if self._keeps_to_itself and home is STATE:
                 assert isinstance(self.beginning, Private)
                 settings = Settings(state=self.beginning.state())
@@ -139,7 +147,7 @@ class Run(EventBus):
         if self._caller is None:
             leave_on_agents(changes)
         else:
-            self._caller.settings.apply(changes)
+            self._caller.apply(changes)
 
     def start_over(self) -> None:
         self.is_new = False

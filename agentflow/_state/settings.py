@@ -10,19 +10,36 @@ import copy
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .._values.messages import Message, as_text, copied
+from .._values.usage import Usage
 
 if TYPE_CHECKING:
     from .._executors import CodeRunner
-    from .._queue.participant import Client
+    from .._models import Models
 
 ReplyEntry = dict[str, Any]
 """A registered reply function, in the shape of AutoGen's `_reply_func_list`, which programs edit."""
 
 SCHEMA_KEYS = ("tools", "functions")
 """The keys of an `llm_config` that list what its model is offered."""
+
+
+class Client(Protocol):
+    """An `OpenAIWrapper` as the engine sees it."""
+
+    _models: Models
+
+    def _as_content(self, text: Any, config_index: int) -> Any: ...
+
+    def _as_summary(self, text: str) -> str: ...
+
+    def _count(self, usage: Usage) -> None: ...
+
+    def _reconfigured(self, llm_config: Mapping[str, Any]) -> Client: ...
+
+    def extract_text_or_completion_object(self, response: Any) -> list[Any]: ...
 
 
 @dataclass(slots=True)

@@ -1,9 +1,9 @@
-"""Tokens and dollars: of one call, and summed in AutoGen's format."""
+"""Tokens and dollars: of one call, counted for a chat, and summed in AutoGen's format."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
@@ -34,6 +34,41 @@ class Usage:
     def is_blank(self) -> bool:
         """A custom model client reported nothing, not even a model. It gets no row in a summary."""
         return not (self.model or self.prompt_tokens or self.completion_tokens or self.cost)
+
+
+@dataclass(slots=True)
+class Tally:
+    """What happened in a chat or an effect. It counts for all that encloses it too."""
+
+    outer: Tally | None = None
+    calls: list[tuple[str, Usage]] = field(default_factory=list)
+    """Each with its agent's name."""
+    answers: list[str] = field(default_factory=list)
+    truncated: bool = False
+    halted: bool = False
+    """A control error was raised in it, even if the user's code then caught that."""
+
+    @property
+    def cost(self) -> Cost:
+        return cost_of(usage for _, usage in self.calls)
+
+    @property
+    def unpriced_calls(self) -> int:
+        return unpriced_in(usage for _, usage in self.calls)
+
+    def add_call(self, agent: str, usage: Usage) -> None:
+        self.calls.append((agent, usage))
+        if self.outer is not None:
+            self.outer.add_call(agent, usage)
+
+    def add(self, inner: Tally) -> None:
+        tally: Tally | None = self
+        while tally is not None:
+            tally.calls += inner.calls
+            tally.answers += inner.answers
+            tally.truncated |= inner.truncated
+            tally.halted |= inner.halted
+            tally = tally.outer
 
 
 def add_usage(summary: UsageSummary, usage: Usage) -> None:

@@ -120,8 +120,8 @@ class AgentState:
     @property
     def client_cache(self) -> Any:
         """The cache for model replies: the current chat's, or else the agent's own."""
-        place = here()
-        cache = place and place.chat.entry and place.chat.entry.cache
+        context = here()
+        cache = context and context.chat.entry and context.chat.entry.cache
         return self._seen_settings.cache if cache is None else cache
 
     @client_cache.setter

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from .._state.context import Tally, here, link, memory, transcript
+from .._state.context import here, link, memory, transcript
 from .._state.history import NOBODY, Home
 from .._state.settings import Settings
 from .._values.messages import Message
+from .._values.usage import Tally
 
 
 class Transcripts(MutableMapping[Any, list[Message]]):

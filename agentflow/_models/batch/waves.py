@@ -120,7 +120,7 @@ class Waves:
         self.loop = asyncio.get_running_loop()
         self.waiting_steps: Counter[str] = Counter()
         """For each step of the run, how many model calls inside it are waiting."""
-        self._owner, self._log = owner, owner.log
+        self.owner, self._log = owner, owner.log
         self._tickets: dict[str, Ticket] = {}
         self._queued: dict[Ticket, None] = {}
         self._followed: set[Batch] = set()
@@ -219,7 +219,7 @@ class Waves:
         while True:
             await anyio.sleep(tick)
             await self._flush()
-            is_busy, changes = self._owner.activity()
+            is_busy, changes = self.owner.activity()
             ticks = ticks + 1 if seen == (changes, self._stirs) else 0
             seen = (changes, self._stirs)
             if ticks >= (PATIENCE_SECONDS / tick if is_busy else _QUIET_TICKS):
@@ -227,7 +227,7 @@ class Waves:
 
     def _send_wave(self) -> None:
         try:
-            self._owner.raise_if_halted()
+            self.owner.raise_if_halted()
         except AgentflowError as error:
             for ticket in self._queued:
                 _wake(ticket, error)
@@ -437,7 +437,7 @@ class Waves:
         self._queued.pop(ticket, None)
         self.claim(ticket.reserved.id)
         self._tickets.pop(ticket.reserved.id, None)
-        self._owner.settle(replace(ticket.reserved, kind="unsent"))
+        self.owner.settle(replace(ticket.reserved, kind="unsent"))
 
     def _write_off_unclaimed(self) -> None:
         """No call waits for these, and their reservations would hold up the calls that wait for the budget."""
@@ -445,7 +445,7 @@ class Waves:
             if not (ticket.waiter or ticket.is_settled or ticket.is_written_off):
                 ticket.is_written_off = True
                 is_free = ticket.result is not None and "body" not in ticket.result
-                self._owner.settle(replace(ticket.reserved, kind="unsent" if is_free else "possibly_billed"))
+                self.owner.settle(replace(ticket.reserved, kind="unsent" if is_free else "possibly_billed"))
 
     def _post(self, *records: Record) -> None:
         if self._log is not None:
