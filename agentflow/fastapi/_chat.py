@@ -42,7 +42,9 @@ def chat_router(
     """Serve a flow that takes `message` at `/v1/chat/completions`, `/v1/models`, `/ag-ui` and `/ai-sdk`.
 
     The flow's value is the answer. The words and tool calls of the `speakers`, which are agents or their names, reach
-    the client as they come. By default those are all agents if the flow only returns one chat's summary, and else none.
+    the client as they come. By default those are all agents if the flow only returns one chat's summary and the runtime
+    has no middleware, and else none.
+
     Chat Completions has no approvals, so there a turn that waits ends with `waiting_text`.
 
     The other arguments are those of `router`.
@@ -112,7 +114,9 @@ class _Chat:
             raise ConfigError(f"`speakers` must be a list of agents or their names, not {speakers!r:.80}.")
         self._runtime, self._flow, self._approver = runtime, flow, approver
         self.speakers: set[str] | None = {str(getattr(speaker, "name", speaker)) for speaker in speakers or ()}
-        if speakers is None and returns_its_only_chat(function.function):
+        # Middleware gets a reply only after its tokens have left, and may be there to take text out of it.
+        has_middleware = bool(runtime._setup.flows._defaults.middleware)
+        if speakers is None and not has_middleware and returns_its_only_chat(function.function):
             self.speakers = None
 
     async def turn(

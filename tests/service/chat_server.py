@@ -48,9 +48,9 @@ async def on_loopback(app):
 
 
 @asynccontextmanager
-async def serving(support, budget=None, **options):
+async def serving(support, budget=None, middleware=(), **options):
     """Gives the URL and the runtime."""
-    runtime = Runtime({"support": support}, "runs.db", budget=budget, drain_timeout=0)
+    runtime = Runtime({"support": support}, "runs.db", budget=budget, middleware=middleware, drain_timeout=0)
     app = FastAPI()
     app.include_router(chat_router(runtime, "support", **{"scope": tenant, "approver": staff} | options))
     async with on_loopback(app) as url:

@@ -161,6 +161,14 @@ async def test_a_flows_inner_chats_are_not_the_answer(lab, speakers):
         assert "".join(await pieces(client)) == "The fair copy."
 
 
+async def test_what_middleware_takes_out_of_a_reply_is_not_streamed(lab):
+    async def censor(call, proceed):
+        return (await proceed(call)).message["content"].replace("4711", "[hidden]")
+
+    async with client_of(asking(lab.bot("bot", "The code is 4711.")), middleware=[censor]) as client:
+        assert "".join(await pieces(client)) == "The code is [hidden]."
+
+
 async def test_a_chat_inside_a_tool_is_not_the_answer(lab):
     expert = lab.bot("expert", "Internal advice.")
 
