@@ -16,6 +16,7 @@ from .._state.history import NOBODY, STATE, Changes, Home, Link, Name, Pair, Pri
 from .._state.ownership import Changed, Touched
 from .._state.run import Run
 from .._state.sessions import TurnMemory
+from .._state.settings import is_same
 from .._state.stored_changes import NotData, StoredChange, is_json
 from .._values.messages import Message, copied
 from .._values.records import Effect, Histories
@@ -175,6 +176,7 @@ class Traces:
         self._chat, self._memory = chat, chat.memory
         self._settings = {} if chat.entry is None else chat.settings.mark()
         self._touched: Touched = {}
+        self._handoffs = _handoffs_around(chat)
         self._before = {pair: list(map(dict, link.messages)) for pair, link in self._memory.own.items()}
 
     def watching(self) -> AbstractContextManager[None]:
@@ -194,6 +196,9 @@ class Traces:
             except NotData as error:
                 parts[UNSTORED] = str(error)
                 chat.run.stays_in_memory = True
+        if self._handoffs and not is_same(self._handoffs, _handoffs_around(chat)):
+            parts[UNSTORED] = "handoffs"
+            chat.run.stays_in_memory = True
         return parts
 
     def _edits(self) -> list[Any]:
@@ -207,6 +212,14 @@ class Traces:
                 if isinstance(self._memory, TurnMemory):
                     edits[-1].append(self._memory.inherited((home, peer)))
         return edits
+
+
+def _handoffs_around(chat: Chat) -> list[Any]:
+    """Each swarm that the chat is in keeps its own copy of its agents' handoffs, apart from their settings."""
+    handoffs = [] if chat.parent is None else _handoffs_around(chat.parent)
+    if read := getattr(chat.entry and chat.entry.recipient, "_handoffs_in", None):
+        handoffs += read(chat)
+    return handoffs
 
 
 def restore(chat: Chat, inner: dict[str, Any]) -> None:

@@ -112,6 +112,12 @@ class SwarmManager(GroupChatManager):
                 is_author = member.name == message["name"]
                 append_message(member, message, "assistant" if is_author else "user", self, is_author)
 
+    def _handoffs_in(self, chat: Chat) -> list[Any]:
+        """A copy of each member's handoffs, by which a stored run notices that a tool has changed them."""
+        changed = self._swarms[chat].handoffs if chat in self._swarms else {}
+        every = [changed.get(agent) or getattr(agent, "_own_handoffs", None) for agent in self.groupchat.agents]
+        return [[list(part) for _, part in handoffs or Handoffs()] for handoffs in every]
+
     def outcome(self) -> tuple[dict[str, Any], Any]:
         """The variables and the last speaker, for the code that has just waited for this manager's one chat."""
         stored = _state().pop(OUTCOME, None) if self.is_in_a_flow else None
