@@ -55,6 +55,13 @@ MOST_CHATS_AHEAD = 1024
 """Of the store. Chats with no model never wait for a commit, and their records would pile up in memory."""
 
 
+def count_chats(run: Run, added: int) -> None:
+    """Past the limit, this halts the run."""
+    run.chat_count += added
+    if run.chat_count > MOST_CHATS:
+        run.halt(ConfigError(f"A run has at most {MOST_CHATS:,} chats. Split the work into several runs."))
+
+
 class QueuePass:
     """Its `run_chat` is what a scheduler calls.
 
@@ -86,11 +93,9 @@ class QueuePass:
         self._session = None
         if parent is None and run.log is not None and run.options.session is not None:
             self._session = Session(run, run.log, plan.graph)
-        if is_recorded:
-            run.chat_count += len(plan.entries)
-            if run.chat_count > MOST_CHATS:
-                run.halt(ConfigError(f"A run has at most {MOST_CHATS:,} chats. Split the work into several runs."))
-                run.raise_if_halted()
+        if is_recorded and parent is not None and parent.chat.entry is not None:
+            count_chats(run, len(plan.entries))  # A flow counts its chats as it asks for them.
+            run.raise_if_halted()
         self._is_main = (
             parent is None
             or is_recorded

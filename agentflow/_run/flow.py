@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,15 +13,16 @@ from pydantic_core import to_jsonable_python
 from .._chat.callbacks import call_user
 from .._chat.state import check_state
 from .._queue.entry import Entry
-from .._queue.options import Options
+from .._queue.options import OnError, Options
 from .._queue.plan import Plan, check_models
 from .._queue.scheduler import Scheduler, Skip, Suspended
 from .._replay.errors import replayed
 from .._replay.journal import Journal, Lane, digest
 from .._state.context import Chat, ChatContext, Tally, current
-from .._state.flow_record import Call, FlowRecord, running_flow
+from .._state.flow_calls import Call
+from .._state.flow_record import FlowRecord, running_flow
 from .._state.history import Home
-from .._state.lines import begin_lines, own_line
+from .._state.lines import Line, begin_lines, own_line
 from .._state.ownership import Lookup
 from .._state.questions import WaitingRoom
 from .._state.run import Run
@@ -31,8 +32,7 @@ from .._values.errors import CONTROL_ERRORS, ConfigError, RunChanged
 from .._values.events import AddedChat, GraphChanged
 from .._values.records import ChatRecord, Forget, RecordedChat
 from .._values.results import ChatId, ChatResult
-from .chat_task import QueuePass
-from .result import change_graph
+from .chat_task import QueuePass, count_chats
 
 LONGEST_QUOTE = 300
 """Of a request, in characters, as `RunChanged` shows it."""
@@ -61,7 +61,7 @@ class FlowPass(QueuePass):
                 value = await self._call_function(record)
             check_state(chat)
             run.raise_if_halted()
-            change_graph(run, removed=record.drop_unasked())
+            record.finish()
             result = ChatResult(flow_id, output=value, cost=chat.tally.cost, run_id=run.public_id)
             if run.is_closed and stored is not None:
                 # A batch stores each row's value anew.
@@ -93,7 +93,7 @@ class FlowPass(QueuePass):
                 run.room = WaitingRoom(run.log, record, lambda: run.stays_in_memory or run.has_tools_in_flight)
                 group.start_soon(_watch, run, run.room)
             try:
-                begin_lines()
+                begin_lines(record.order.living if record.order.ahead else None)
                 with record.scope:
                     value = await call_user(flow.function, **flow.arguments(run.options.inputs))
             except BaseException as raised:  # The task group would wrap it in an exception group.
@@ -166,106 +166,122 @@ def _refuse(value: Any) -> str:
 async def run_in_flow(record: FlowRecord, plan: Plan, options: Options, *, is_async: bool) -> dict[ChatId, ChatResult]:
     """A chat or a queue that the flow's own code has started."""
     place = current()
-    run = place.chat.run
     check_models(plan)
-    # The flow's other tasks may change the agents before these chats get to read them.
-    settings = {agent._home: place.chat.settings.read(agent._home).copy() for _, agent in plan.agents()}
-    calls = await _asked(record, plan)
-    entries = [replace(entry, chat_id=call.id) for entry, call in zip(plan.entries, calls, strict=True)]
-    chats = _FlowQueue(record, calls, settings, replace(plan, entries=entries), place, is_async, options)
+    settings = _settings_now(place.chat, plan)
+    count_chats(place.chat.run, len(plan.entries))
+    if plan.lone:
+        return await _run_alone(record, plan, settings, place, is_async)
+    asked = await _asked(record, plan)
+    entries = [replace(entry, chat_id=call.id) for entry, (call, _) in zip(plan.entries, asked, strict=True)]
+    chats = _FlowChats(replace(plan, entries=entries), settings, place, is_async, options.on_error)
+
+    async def run_chat(index: int, skip: Skip, results: Mapping[int, ChatResult]) -> ChatResult:
+        call, line = asked[index]
+        result = await record.make(call, line, partial(chats.outcome, call, index, skip, results))
+        return replace(result, chat_id=plan.graph.ids[index])
+
+    # A chat that waits for a person keeps its slot here, so under a host only the run's limiter holds chats back.
+    run = place.chat.run
+    limit = options.max_concurrency or (len(asked) if run.host else run.options.chat_limit)
+    scheduler = Scheduler(plan.graph, run_chat, limit=limit, on_error=options.on_error)
     try:
-        if plan.lone:
-            result = await chats.run_chat(0, None, {})
-            if result.error is not None:
-                raise result.error
-            return {calls[0].id: result}
-        # A chat that waits for a person keeps its slot here, so under a host only the run's limiter holds chats back.
-        limit = options.max_concurrency or (len(calls) if run.host else run.options.chat_limit)
-        scheduler = Scheduler(plan.graph, chats.run_chat, limit=limit, on_error=options.on_error)
-        try:
-            await scheduler.run()
-        except Exception as error:
-            plan.attach_results(error, scheduler.results)
-            raise
+        await scheduler.run()
+    except Exception as error:
+        plan.attach_results(error, scheduler.results)
+        raise
     finally:
-        own_line().started = 0  # The chats' own tasks do not count, since a replay starts fewer.
+        own_line()[0].started = 0  # The chats' own tasks do not count, since a replay may start fewer.
         chats.hand_to_parent()
     return plan.by_id(scheduler.results)
 
 
-async def _asked(record: FlowRecord, plan: Plan) -> list[Call]:
+async def _run_alone(
+    record: FlowRecord, plan: Plan, settings: dict[Home, Settings], place: ChatContext, is_async: bool
+) -> dict[ChatId, ChatResult]:
+    [entry] = plan.entries
+    call, line = await record.ask(_wanted(record, entry, digest(_request(entry))), partial(_added, record, entry, []))
+    entry.chat_id = call.id
+    chats: _FlowChats | None = None
+
+    def outcome() -> Awaitable[ChatResult]:
+        nonlocal chats
+        chats = _FlowChats(plan, settings, place, is_async, "raise")
+        return chats.outcome(call, 0, None, {})
+
+    try:
+        result = await record.make(call, line, outcome)
+    finally:
+        if chats is not None:
+            chats.hand_to_parent()
+    if result.error is not None:
+        raise result.error
+    return {call.id: result}
+
+
+def _settings_now(flow: Chat, plan: Plan) -> dict[Home, Settings]:
+    """The flow's other tasks may change the agents before these chats get to read them."""
+    view, found = flow.settings, {}
+    for _, agent in plan.agents():
+        settings = view.read(agent._home)
+        found[agent._home] = settings.copy() if view.owns(agent._home) else settings
+    return found
+
+
+async def _asked(record: FlowRecord, plan: Plan) -> list[tuple[Call, Line]]:
     requests = [_request(entry) for entry in plan.entries]
-    whole = digest(requests) if len(requests) > 1 else ""
-    calls: dict[int, Call] = {}
+    whole = digest(requests)
+    asked: dict[int, tuple[Call, Line]] = {}
     for index in plan.graph.order:
         entry = plan.entries[index]
-        earlier = [calls[needed].id for needed in plan.graph.prerequisites[index]]
+        earlier = [asked[needed][0].id for needed in plan.graph.prerequisites[index]]
         # An entry's carryover is not known yet, so the rest of its queue stands for that.
-        request = digest([requests[index], whole if earlier else ""])
-        name = entry.chat_id if entry.has_own_id else f"{entry.recipient.name}-{request[:8]}"
-        if prefix := record.place.chat.run.chat_prefix:
-            name = f"{prefix}{name}"
-        fields = entry.output_type and sorted(entry.output_type.schema.get("properties", ()))
-        wanted = Call(name, request, _quoted(entry), is_chat=True, shape=digest([_shape(entry), fields]))
-        calls[index] = await record.ask(wanted, partial(_added, record, entry, earlier))
-    return [calls[index] for index in range(len(calls))]
-
-
-def _added(record: FlowRecord, entry: Entry, earlier: list[ChatId], call: Call) -> GraphChanged:
-    after = earlier or record.chats_before(call)
-    chat = AddedChat(chat_id=call.id, prerequisites=after, sender=entry.sender.name, recipient=entry.recipient.name)
-    return GraphChanged(added=[chat], removed=[])
-
-
-def _shape(entry: Entry) -> list[Any]:
-    return [entry.chat_id if entry.has_own_id else None, entry.sender.name, entry.recipient.name]
+        wanted = _wanted(record, entry, digest([requests[index], whole] if earlier else requests[index]))
+        asked[index] = await record.ask(wanted, partial(_added, record, entry, earlier))
+    return [asked[index] for index in range(len(asked))]
 
 
 def _request(entry: Entry) -> list[Any]:
     message = None if callable(entry.message) else entry.message
     schema = entry.output_type and entry.output_type.schema
-    return [*_shape(entry), message, entry.context.get("carryover"), schema]
+    agents = [entry.sender.name, entry.recipient.name]
+    return [entry.context.get("chat_id"), *agents, message, entry.context.get("carryover"), schema]
 
 
-def _quoted(entry: Entry) -> str:
+def _wanted(record: FlowRecord, entry: Entry, request: str) -> Call:
+    recipient = entry.recipient.name
+    name: ChatId = f"{recipient}-{request[:8]}"
+    who = f"{entry.sender.name} to {recipient}"
+    if entry.has_own_id:
+        name, who = entry.chat_id, f"chat {entry.chat_id!r}, {who}"
+    if prefix := record.place.chat.run.chat_prefix:
+        name = f"{prefix}{name}"
+    shape = who
+    if entry.output_type is not None:
+        shape += digest(sorted(entry.output_type.schema.get("properties", ())))
     message = "a message from a function" if callable(entry.message) else repr(entry.message)
     if len(message) > LONGEST_QUOTE:
         message = f"{message[: LONGEST_QUOTE // 2]} ... {message[-LONGEST_QUOTE // 2 :]}"
-    own_id = f"chat {entry.chat_id!r}, " if entry.has_own_id else ""
-    return f"{own_id}{entry.sender.name} to {entry.recipient.name}: {message}"
+    return Call(name, request, f"{who}: {message}", is_chat=True, shape=shape)
 
 
-class _FlowQueue(QueuePass):
+def _added(record: FlowRecord, entry: Entry, earlier: list[ChatId], call: Call) -> GraphChanged:
+    after = earlier or record.outline.chats_before(call)
+    chat = AddedChat(chat_id=call.id, prerequisites=after, sender=entry.sender.name, recipient=entry.recipient.name)
+    return GraphChanged(added=[chat], removed=[])
+
+
+class _FlowChats(QueuePass):
     def __init__(
-        self,
-        record: FlowRecord,
-        calls: list[Call],
-        settings: dict[Home, Settings],
-        plan: Plan,
-        place: ChatContext,
-        is_async: bool,
-        options: Options,
+        self, plan: Plan, settings: dict[Home, Settings], place: ChatContext, is_async: bool, on_error: OnError
     ) -> None:
-        run = place.chat.run
-        super().__init__(run, plan, is_async=is_async, parent=place, is_recorded=True, on_error=options.on_error)
-        self._record, self._calls, self._settings = record, calls, settings
+        super().__init__(place.chat.run, plan, is_async=is_async, parent=place, is_recorded=True, on_error=on_error)
+        self._settings = settings
 
-    async def run_chat(self, index: int, skip: Skip, results: Mapping[int, ChatResult]) -> ChatResult:
-        call = self._calls[index]
-        result = await self._record.make(
-            call, partial(self._outcome, call, partial(super().run_chat, index, skip, results))
-        )
-        return result if self._plan.lone else replace(result, chat_id=self._plan.graph.ids[index])
-
-    async def _outcome(self, call: Call, run_chat: Callable[[], Awaitable[ChatResult]]) -> ChatResult:
-        if call.error is not None and self._run.log is not None:
-            earlier = (await self._run.log.recorded(call.id)).result or ChatResult(call.id, status="failed")
-            result = replace(earlier, error=replayed(call.error))
-        else:
-            result = await run_chat()
-        if result.error is not None:
-            self._record.failed(call, result.error)
-        return result
+    async def outcome(self, call: Call, index: int, skip: Skip, results: Mapping[int, ChatResult]) -> ChatResult:
+        if call.error is None or self._run.log is None:
+            return await self.run_chat(index, skip, results)
+        earlier = (await self._run.log.recorded(call.id)).result or ChatResult(call.id, status="failed")
+        return replace(earlier, error=replayed(call.error))
 
     def _inherited_settings(self, outer: Chat) -> Lookup:
         return lambda home: self._settings.get(home) or outer.settings.read(home)

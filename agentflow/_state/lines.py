@@ -6,34 +6,50 @@ Tasks that ask the very same thing must each get their own answer back, whicheve
 from __future__ import annotations
 
 import asyncio
+import math
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from .._concurrency.bridge import line_of_work
 from .._concurrency.loop_resources import loop_resources
-from .._values.results import ChatId
+
+Position = tuple[Any, ...]
+"""The id of a line's last call. Before its first, the position of the line that started it, and its number there."""
+Kind = Literal["main", "task", "other"]
+"""The flow's function, a task whose start and end are seen, or a thread or a task of the program's own factory."""
+Living = dict["Line", "asyncio.Task[Any] | None"]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Line:
     """A task or a thread of a flow."""
 
-    after: ChatId | None = None
-    """The call that it made last. Before its first one, this says where it was started."""
+    kind: Kind = "other"
+    position: Position = (None,)
+    parent: Line | None = None
+    living: Living | None = None
+    """In a resumed flow, all its lines that have not ended."""
     started: int = 0
-    """How many lines it has started since."""
+    """How many lines it has started since it came to its position."""
+
+    def leads_to(self, position: Position) -> bool:
+        """It is at that position, or has yet to start the line that will be."""
+        size = len(self.position)
+        return position[:size] == self.position and (len(position) == size or position[size] > self.started)
 
 
 _of_task: WeakKeyDictionary[Any, Line] = WeakKeyDictionary()
 _inherited: ContextVar[Line | None] = ContextVar("agentflow_line", default=None)
 
 
-def begin_lines() -> None:
+def begin_lines(living: Living | None) -> None:
     """Call this in the task of a flow's function, while it holds the loop's resources."""
-    _of_task[line_of_work()] = line = Line()
+    _of_task[line_of_work()] = line = Line("main", living=living)
     _inherited.set(line)
+    if living is not None:
+        living[line] = asyncio.current_task()
     loop = asyncio.get_running_loop()
     if name_new_tasks(loop):
         loop_resources().get("task factory", lambda: loop, _remove_factory)
@@ -47,31 +63,62 @@ def name_new_tasks(loop: asyncio.AbstractEventLoop) -> bool:
     return True
 
 
-def own_line() -> Line:
+def own_line() -> tuple[Line, Kind]:
+    """A thread goes on with the line whose context it was given. Other threads may share that line."""
     task = line_of_work()
     if task is None:
-        return _inherited.get() or Line()
-    return _of_task.setdefault(task, Line())
+        return _inherited.get() or Line(), "other"
+    line = _of_task.get(task)
+    if line is None:
+        inherited = _inherited.get()
+        _follow(task, line := Line(living=inherited.living if inherited else None))
+    return line, line.kind
 
 
 def context_of_new_line() -> Context:
-    parent, context = own_line(), copy_context()
-    parent.started += 1
-    context.run(_inherited.set, Line(f"{parent.after or ''}>{parent.started}"))
+    """For a new thread."""
+    line, context = _new_line("other")
+    if line.living is not None:
+        line.living[line] = None
     return context
+
+
+def sleep_of(task: asyncio.Task[Any] | None) -> object:
+    """The call of `asyncio.sleep` that the task is in, if that will end."""
+    awaited: Any = task and task.get_coro()
+    while frame := getattr(awaited, "cr_frame", None):
+        if frame.f_code is asyncio.sleep.__code__ and frame.f_locals["delay"] < math.inf:
+            return awaited
+        awaited = awaited.cr_await
+    return None
+
+
+def _new_line(kind: Kind) -> tuple[Line, Context]:
+    parent, context = own_line()[0], copy_context()
+    parent.started += 1
+    line = Line(kind, (*parent.position, parent.started), parent, parent.living)
+    context.run(_inherited.set, line)
+    return line, context
 
 
 def _new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> asyncio.Task[Any]:
     if _inherited.get() is None:
         return asyncio.Task(coroutine, loop=loop, **options)
-    context = context_of_new_line()
+    line, context = _new_line("task")
+    if line.parent is not None and line.parent.kind == "other":
+        line.kind = "other"  # Nobody sees whether its parent is still to start it.
     if options.get("context") is None:
         options["context"] = context
-    line = context[_inherited]
-    assert line is not None
     task = asyncio.Task(coroutine, loop=loop, **options)
-    _of_task.setdefault(task, line)
+    _follow(task, line)
     return task
+
+
+def _follow(task: Any, line: Line) -> None:
+    _of_task[task], living = line, line.living
+    if living is not None:
+        living[line] = task
+        task.get_loop().call_soon_threadsafe(task.add_done_callback, lambda _: living.pop(line, None))
 
 
 async def _remove_factory(loop: asyncio.AbstractEventLoop) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, fields
 
-from .._state.flow_record import FLOW_CALL
+from .._state.flow_calls import calls_in
 from .._store import RunSummary, Store, StoredRequest, chats, reports, requests, runs, sessions, texts
 from .._store.codec import chat_key, is_name, loads
 from .._store.transaction import Transaction
@@ -152,7 +152,7 @@ def _steps(tx: Transaction, run: runs.Run) -> list[Shape]:
     """The values of a flow's steps, in the order in which it asked for them. They send no events."""
     sql = "SELECT key, state, data FROM effects WHERE run = ? AND chat = ? AND state = 'done'"
     effects = [chats.effect_from(FLOW_ID, *row) for row in texts.select(tx, sql, run.number, chat_key(FLOW_ID))]
-    asked = {str(row.value["id"]): row.value["asked"] for row in effects if row.name.startswith(FLOW_CALL)}
+    asked = {str(call.id): call.asked for call in calls_in(effects).values()}
     steps = [effect for effect in effects if effect.kind == "step"]
     steps.sort(key=lambda step: asked.get(step.lane.rpartition("/")[2], 0))
     return [shapes.field(step.name, step.value) for step in steps]

@@ -19,7 +19,7 @@ class Plan(BaseModel):
 
 @pytest.fixture(autouse=True)
 def little_patience(monkeypatch):
-    monkeypatch.setattr("agentflow._state.flow_record.PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("agentflow._state.flow_order.PATIENCE_SECONDS", 0.3)
 
 
 def echo(lab, name):

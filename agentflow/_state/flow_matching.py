@@ -1,0 +1,117 @@
+"""Which recorded call a resumed flow's call repeats. It goes by what is asked and by whom, and never by when."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterable
+
+from .._values.results import ChatId
+from .flow_calls import Call
+from .lines import Position
+
+_SAME_VALUES = 1
+"""The last of a call's `_keys` in which nothing but its position may differ."""
+
+
+def _keys(call: Call) -> list[Hashable]:
+    """What the call has in common with one that it may repeat, from the most to the least."""
+    request, position = call.request, call.position
+    if call.given is None:
+        return [(request, position), (request,)]
+    parts = (tuple(call.given), call.given[0], None)
+    return [(request, at, part) for part in parts for at in (position, None)]
+
+
+class Unasked:
+    """The recorded calls that this attempt has not come to yet.
+
+    At first only the same request at the same point of the same task is a match. Looser ones are allowed once the
+    replay cannot go on without them, as when workers have split a shared queue in another way.
+    """
+
+    def __init__(self, calls: Iterable[Call]) -> None:
+        self.calls = {call.id: call for call in calls}
+        self.required = {call.id: call for call in self.calls.values() if not call.is_optional}
+        self.has_guessed = False
+        """A task got the call that another had made, so positions no longer say what a task should ask."""
+        self._loosest = {False: 0, True: 0}
+        """The last key that may be used, for calls other than steps and for steps."""
+        self._by_key: dict[Hashable, deque[Call]] = defaultdict(deque)
+        for call in self.calls.values():
+            for key in _keys(call):
+                self._by_key[key].append(call)
+
+    def match(self, wanted: Call, *, is_last_chance: bool) -> Call | None:
+        keys, is_main = list(enumerate(_keys(wanted))), wanted.made_by == "main"
+        if is_main:  # It has one order, so its position says more than captured variables, which steps may change.
+            keys = keys[::2] + keys[1::2]
+        for level, key in keys:
+            call = self._first(level, key)
+            if call is None:
+                continue
+            is_own = is_main and call.made_by == "main"
+            if is_own or is_last_chance or level <= self._loosest[wanted.given is not None]:
+                self.has_guessed |= not is_own and call.position != wanted.position
+                return call
+        return None
+
+    def has_request_of(self, wanted: Call) -> bool:
+        return self._first(0, _keys(wanted)[-1]) is not None
+
+    def loosen(self, due: Call, waiting: Iterable[Call], *, only_position: bool) -> bool:
+        """Allow as little more as gives one of the waiting calls this recorded one. False if nothing does."""
+        keys, is_step = set(_keys(due)), due.given is not None
+        levels = (level for call in waiting for level, key in enumerate(_keys(call)) if key in keys)
+        level = min(levels, default=0)
+        if level <= self._loosest[is_step] or (only_position and level > _SAME_VALUES):
+            return False
+        self._loosest[is_step] = level
+        return True
+
+    def remove(self, call: Call) -> None:
+        del self.calls[call.id]
+        self.required.pop(call.id, None)
+
+    def _first(self, level: int, key: Hashable) -> Call | None:
+        calls = self._by_key.get(key)
+        while calls and (calls[0].id not in self.calls or (calls[0].is_stale and level > _SAME_VALUES)):
+            calls.popleft()
+        return calls[0] if calls else None
+
+
+class Edits:
+    """The calls from before a deploy that has edited the flow's texts. What they said and heard stands."""
+
+    def __init__(self, calls: Iterable[Call]) -> None:
+        self.taken: dict[str, tuple[Call, Call]] = {}
+        """By their recorded requests, those that were taken, each with its edited form."""
+        self._at: dict[tuple[Position, str], list[Call]] = defaultdict(list)
+        self._with_word: dict[tuple[str, str], list[Call]] = defaultdict(list)
+        for call in calls:
+            self._at[call.position, call.shape].append(call)
+            for word in _words(call):
+                self._with_word[call.shape, word].append(call)
+
+    def earlier_form(self, wanted: Call, unasked: dict[ChatId, Call]) -> Call | None:
+        """The same agents' call at the same point of the same task, unless its words show that it is another."""
+        call = next((call for call in self._at.get((wanted.position, wanted.shape), ()) if call.id in unasked), None)
+        is_main = wanted.made_by == "main"
+        if call is None or not (wanted.is_chat or is_main):
+            return None
+        votes = self._sole_users(wanted)
+        if votes[call] < max(votes.values(), default=0):
+            return None
+        if not is_main and not votes[call] and self._sole_users(call):
+            return None  # A worker may have come to another item of a shared queue.
+        self.taken[call.request] = (call, wanted)
+        return call
+
+    def _sole_users(self, call: Call) -> Counter[Call]:
+        """For each recorded call, how many of this call's words no other one has."""
+        users = (self._with_word.get((call.shape, word), ()) for word in _words(call))
+        return Counter(calls[0] for calls in users if len(calls) == 1)
+
+
+def _words(call: Call) -> set[str]:
+    return set(re.findall(r"\w+", call.text))

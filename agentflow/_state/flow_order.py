@@ -1,0 +1,119 @@
+"""Handing a resumed flow its recorded answers in the order in which they first came.
+
+Tasks that share a list then do the same again, and new work waits until the whole record has been replayed. The order
+is given up only where it cannot be kept: the code has changed, or tasks hold a lock in another order than at first.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import anyio
+
+from .flow_calls import Call
+from .flow_matching import Unasked
+from .lines import Line, Living, sleep_of
+
+PATIENCE_SECONDS = 3.0
+"""From outside, a task that waits for a lock looks like one that waits for a socket. Only time tells them apart."""
+TICK_SECONDS = 0.02
+
+ASKED, ENDED = "asked", "ended"
+
+
+class Order:
+    """Call its plain methods with the lock held."""
+
+    def __init__(self, unasked: Unasked, lock: threading.RLock) -> None:
+        moments = [(call.asked, call, ASKED) for call in unasked.required.values()]
+        moments += [(call.ended, call, ENDED) for _, call, _ in moments if call.ended and call.ended > call.asked]
+        moments.sort(key=lambda moment: moment[0])
+        self.ahead = OrderedDict.fromkeys((call, what) for _, call, what in moments)
+        """What is still to be replayed."""
+        self.is_kept = True
+        self.living: Living = {}
+        self._unasked, self._lock = unasked, lock
+        self._waiting: dict[Call, tuple[Line, Future[None]]] = {}
+        """Recorded calls that wait for their turns, and calls that have no match so far."""
+        self._overtaken: Call | None = None
+        """Until this call is asked, the others do not wait for their turns."""
+        self._patience, self._ticks = PATIENCE_SECONDS, 0
+        self._sleeps: list[object] = []
+
+    def is_due(self, call: Call) -> bool:
+        if not self.ahead or (self._overtaken is not None and (call, ENDED) in self.ahead):
+            return True
+        return next(iter(self.ahead)) == (call, ENDED)
+
+    def wait(self, call: Call, line: Line) -> asyncio.Future[None]:
+        """Until it is worth looking again."""
+        self._waiting[call] = (line, woken := Future[None]())
+        return asyncio.wrap_future(woken)
+
+    def passed(self, call: Call, what: str) -> bool:
+        """Returns whether that was in the recorded order."""
+        was_ahead = (call, what) in self.ahead
+        self.ahead.pop((call, what), None)
+        self._ticks = 0
+        if call is self._overtaken:
+            self._overtaken = None
+        if not self.ahead:
+            self._wake_all()
+        elif (due := next(iter(self.ahead)))[1] == ENDED:
+            self._wake(due[0])
+        return was_ahead and self.is_kept
+
+    def give_up(self) -> None:
+        self.is_kept &= not self.ahead
+        self.ahead.clear()
+        self._wake_all()
+
+    async def watch(self, is_busy: Callable[[], bool]) -> None:
+        """Until cancelled, notice that the call which is due cannot come while the others wait for it."""
+        while self.ahead:
+            await anyio.sleep(TICK_SECONDS)
+            with self._lock:
+                self._waiting = {call: waiter for call, waiter in self._waiting.items() if not waiter[1].cancelled()}
+                if self.ahead and self._waiting and not is_busy():
+                    self._look(*next(iter(self.ahead)))
+
+    def _look(self, due: Call, what: str) -> None:
+        living = self.living.copy()
+        held = {line for call, (line, _) in self._waiting.items() if not call.cancelled_after}
+        owners = [line for line in living if line not in held and line.leads_to(due.position)]
+        earlier, self._sleeps = self._sleeps, list(filter(None, (sleep_of(living[line]) for line in owners)))
+        if self._sleeps and self._sleeps == earlier:
+            return  # It will wake, however long that takes. A loop of short sleeps may be polling a lock.
+        # Ticks are counted, and not seconds, so that a busy or blocked loop does not use up the patience.
+        self._ticks += 1
+        has_no_owner = what == ASKED and not owners and self._ticks > 1
+        is_all_waiting = held.union(line.parent for line in living).issuperset(living)
+        is_gone = has_no_owner and is_all_waiting and due.made_by != "other"
+        # A timeout that once cancelled a call is to strike again.
+        first_took = due.pause + max(call.cancelled_after for call in self._waiting)
+        is_stuck = is_gone or self._ticks * TICK_SECONDS > self._patience + 2 * first_took
+        if not (is_stuck or has_no_owner):
+            return
+        unmatched = (call for call in self._waiting if not call.asked)
+        if what == ASKED and self._unasked.loosen(due, unmatched, only_position=not is_stuck):
+            self._ticks = 0
+            self._wake_all()
+        elif is_stuck and not is_gone and any((call, ENDED) in self.ahead for call in self._waiting):
+            self.is_kept, self._overtaken, self._ticks = False, due, 0
+            self._patience /= 2  # Many tasks may come to one lock in a new order.
+            self._wake_all()
+        elif is_stuck:
+            self.give_up()
+
+    def _wake_all(self) -> None:
+        for call in list(self._waiting):
+            self._wake(call)
+
+    def _wake(self, call: Call) -> None:
+        _, woken = self._waiting.pop(call, (None, None))
+        if woken is not None and woken.set_running_or_notify_cancel():
+            woken.set_result(None)
