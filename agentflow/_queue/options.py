@@ -94,6 +94,8 @@ class Options:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Options:
+        if not keywords:
+            return _defaults()
         if unknown := keywords.keys() - OPTION_NAMES:
             raise TypeError(f"Unknown option {min(unknown)!r}. The options are {', '.join(sorted(OPTION_NAMES))}.")
         return cls(**keywords)
@@ -111,7 +113,7 @@ class Options:
     def need_a_run(self) -> bool:
         """These cannot apply to a part of a run, so a call that has them inside a chat starts its own."""
         own = (self.store, self.run_id, self.scope, self.session, self.budget, self.on_event, self.human, self.reuse)
-        return bool(self.middleware or self.batch_api) or any(value is not None for value in own)
+        return bool(self.middleware or self.batch_api) or own.count(None) < len(own)
 
     def stored(self) -> dict[str, Any]:
         """What whoever resumes the run needs, as JSON."""
@@ -136,6 +138,11 @@ def _default_chat_limit() -> int:
         return MOST_CHATS_BY_DEFAULT
     # A chat holds a connection, and may leave an idle one to another host. The program needs files too.
     return max(1, min(MOST_CHATS_BY_DEFAULT, (files - 32) // 3))
+
+
+@cache
+def _defaults() -> Options:
+    return Options()
 
 
 @cache

@@ -46,8 +46,8 @@ async def _in_a_chat(
         request = [[getattr(part, "name", part) for part in (*args, *kwargs.values())], list(kwargs)]
         name = work.__name__.lstrip("_")
         return await flow.in_own_lane(f"a call of {name}", request, lambda: _in_a_chat(is_async, work, args, kwargs))
-    if (place := here()) is not None:
-        with place.moved() as inside:
+    if (context := here()) is not None:
+        with context.moved() as inside:
             inside.is_async |= is_async
             return await work(*args, **kwargs)
     refuse_stray_thread()
@@ -69,22 +69,22 @@ async def _in_a_chat(
 async def run_queue(job: Job) -> dict[ChatId, ChatResult]:
     """As a part of the chat that calls it, or else as a run."""
     refuse_stray_thread()
-    place, flow = here(), calling_flow()
-    if place is None or job.options.need_a_run:
-        if place is not None and place.chat.run.options.budget is not None and job.options.budget is None:
+    context, flow = here(), calling_flow()
+    if context is None or job.options.need_a_run:
+        if context is not None and context.chat.run.options.budget is not None and job.options.budget is None:
             raise ConfigError(
                 "With these options the call is a run of its own, which the enclosing run's budget does not cover. "
                 "Give it a `budget` too, or leave out store, run_id, scope, session, on_event and human."
             )
-        if flow is not None and flow.place.chat.journal.is_stored and job.options.store is None:
+        if flow is not None and flow.context.chat.journal.is_stored and job.options.store is None:
             raise ConfigError(
                 "With these options the call is a run of its own, so each resume of the flow would pay for it again. "
                 "Give the options to the flow's run, or give this call a `store` and a `run_id` too."
             )
-        if place is not None and job.options.deps is None and job.options.scope in (None, place.chat.run.scope):
-            job = replace(job, options=replace(job.options, deps=deps_of(place.chat.run)))
+        if context is not None and job.options.deps is None and job.options.scope in (None, context.chat.run.scope):
+            job = replace(job, options=replace(job.options, deps=deps_of(context.chat.run)))
         return await execute(job)
-    with with_deps(place.chat.run, job.options.deps):
+    with with_deps(context.chat.run, job.options.deps):
         if flow is not None:
             return await run_in_flow(flow, job.plan(), job.options, is_async=job.is_async)
         return await _in_a_chat(job.is_async, run_nested, (job.plan(), job.options), {})
@@ -92,8 +92,8 @@ async def run_queue(job: Job) -> dict[ChatId, ChatResult]:
 
 async def run_flow(flow: FlowFunction, options: Options) -> Any:
     """The function's value. Inside a run, it is a part of that run."""
-    place = here()
-    if place is not None and not options.need_a_run:
-        with with_deps(place.chat.run, options.deps):
+    context = here()
+    if context is not None and not options.need_a_run:
+        with with_deps(context.chat.run, options.deps):
             return await call(flow.function, **flow.arguments(options.inputs))
     return (await run_queue(Job(flow, options)))[FLOW_ID].output

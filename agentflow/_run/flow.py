@@ -18,7 +18,7 @@ from .._queue.plan import Plan, check_models
 from .._queue.scheduler import Scheduler, Skip, Suspended
 from .._replay.errors import replayed
 from .._replay.journal import Journal, Lane, digest
-from .._state.context import Chat, ChatContext, Tally, current
+from .._state.context import Chat, ChatContext, current
 from .._state.flow_calls import Call
 from .._state.flow_record import FlowRecord, running_flow
 from .._state.history import Home
@@ -32,6 +32,7 @@ from .._values.errors import CONTROL_ERRORS, ConfigError, RunChanged
 from .._values.events import AddedChat, GraphChanged
 from .._values.records import ChatRecord, Forget, RecordedChat
 from .._values.results import ChatId, ChatResult
+from .._values.usage import Tally
 from .chat_task import QueuePass, count_chats
 
 LONGEST_QUOTE = 300
@@ -56,8 +57,8 @@ class FlowPass(QueuePass):
         run.is_guarded = True  # A call on a thread that has lost the flow's context would not be recorded.
         is_whole = False
         try:
-            with ChatContext(chat, Lane(), chat.tally, False) as place:
-                record = FlowRecord(place, recorded, flow.wording if is_hosted else None)
+            with ChatContext(chat, Lane(), chat.tally, False) as context:
+                record = FlowRecord(context, recorded, flow.wording if is_hosted else None)
                 value = await self._call_function(record)
             check_state(chat)
             run.raise_if_halted()
@@ -165,15 +166,14 @@ def _refuse(value: Any) -> str:
 
 async def run_in_flow(record: FlowRecord, plan: Plan, options: Options, *, is_async: bool) -> dict[ChatId, ChatResult]:
     """A chat or a queue that the flow's own code has started."""
-    place = current()
-    check_models(plan)
-    settings = _settings_now(place.chat, plan)
-    count_chats(place.chat.run, len(plan.entries))
     if plan.lone:
-        return await _run_alone(record, plan, settings, place, is_async)
+        result = await run_alone(record, plan, is_async)
+        return {result.chat_id: result}
+    context = current()
+    settings = _admit(record, plan)
     asked = await _asked(record, plan)
     entries = [replace(entry, chat_id=call.id) for entry, (call, _) in zip(plan.entries, asked, strict=True)]
-    chats = _FlowChats(replace(plan, entries=entries), settings, place, is_async, options.on_error)
+    chats = _FlowChats(replace(plan, entries=entries), settings, context, is_async, options.on_error)
 
     async def run_chat(index: int, skip: Skip, results: Mapping[int, ChatResult]) -> ChatResult:
         call, line = asked[index]
@@ -181,7 +181,7 @@ async def run_in_flow(record: FlowRecord, plan: Plan, options: Options, *, is_as
         return replace(result, chat_id=plan.graph.ids[index])
 
     # A chat that waits for a person keeps its slot here, so under a host only the run's limiter holds chats back.
-    run = place.chat.run
+    run = context.chat.run
     limit = options.max_concurrency or (len(asked) if run.host else run.options.chat_limit)
     scheduler = Scheduler(plan.graph, run_chat, limit=limit, on_error=options.on_error)
     try:
@@ -195,9 +195,9 @@ async def run_in_flow(record: FlowRecord, plan: Plan, options: Options, *, is_as
     return plan.by_id(scheduler.results)
 
 
-async def _run_alone(
-    record: FlowRecord, plan: Plan, settings: dict[Home, Settings], place: ChatContext, is_async: bool
-) -> dict[ChatId, ChatResult]:
+async def run_alone(record: FlowRecord, plan: Plan, is_async: bool) -> ChatResult:
+    context = current()
+    settings = _admit(record, plan)
     [entry] = plan.entries
     call, line = await record.ask(_wanted(record, entry, digest(_request(entry))), partial(_added, record, entry, []))
     entry.chat_id = call.id
@@ -205,7 +205,7 @@ async def _run_alone(
 
     def outcome() -> Awaitable[ChatResult]:
         nonlocal chats
-        chats = _FlowChats(plan, settings, place, is_async, "raise")
+        chats = _FlowChats(plan, settings, context, is_async, "raise")
         return chats.outcome(call, 0, None, {})
 
     try:
@@ -215,15 +215,22 @@ async def _run_alone(
             chats.hand_to_parent()
     if result.error is not None:
         raise result.error
-    return {call.id: result}
+    return result
 
 
-def _settings_now(flow: Chat, plan: Plan) -> dict[Home, Settings]:
-    """The flow's other tasks may change the agents before these chats get to read them."""
-    view, found = flow.settings, {}
-    for _, agent in plan.agents():
-        settings = view.read(agent._home)
-        found[agent._home] = settings.copy() if view.owns(agent._home) else settings
+def _admit(record: FlowRecord, plan: Plan) -> dict[Home, Settings]:
+    """Check the chats, and give their agents' settings. The flow's other tasks may change those before they start."""
+    view, first = record.context.chat.settings, plan.entries[0] if plan.lone else None
+    pair = first and (first.sender._home, first.recipient._home)
+    found = record.checked.get(pair)
+    if found is None or any(map(view.owns, found)):
+        check_models(plan)
+        found = {agent._home: view.read(agent._home) for _, agent in plan.agents()}
+        if any(map(view.owns, found)):
+            found = {home: settings.copy() for home, settings in found.items()}
+        elif pair is not None:
+            record.checked[pair] = found
+    count_chats(record.context.chat.run, len(plan.entries))
     return found
 
 
@@ -253,7 +260,7 @@ def _wanted(record: FlowRecord, entry: Entry, request: str) -> Call:
     who = f"{entry.sender.name} to {recipient}"
     if entry.has_own_id:
         name, who = entry.chat_id, f"chat {entry.chat_id!r}, {who}"
-    if prefix := record.place.chat.run.chat_prefix:
+    if prefix := record.context.chat.run.chat_prefix:
         name = f"{prefix}{name}"
     shape = who
     if entry.output_type is not None:
@@ -272,9 +279,9 @@ def _added(record: FlowRecord, entry: Entry, earlier: list[ChatId], call: Call) 
 
 class _FlowChats(QueuePass):
     def __init__(
-        self, plan: Plan, settings: dict[Home, Settings], place: ChatContext, is_async: bool, on_error: OnError
+        self, plan: Plan, settings: dict[Home, Settings], context: ChatContext, is_async: bool, on_error: OnError
     ) -> None:
-        super().__init__(place.chat.run, plan, is_async=is_async, parent=place, is_recorded=True, on_error=on_error)
+        super().__init__(context.chat.run, plan, is_async=is_async, parent=context, is_recorded=True, on_error=on_error)
         self._settings = settings
 
     async def outcome(self, call: Call, index: int, skip: Skip, results: Mapping[int, ChatResult]) -> ChatResult:

@@ -27,8 +27,10 @@ from .context import ChatContext, current, enclosing_run, here
 from .flow_calls import Call, CallLog, Outline
 from .flow_matching import Edits, Unasked
 from .flow_order import ASKED, ENDED, Order
+from .history import Home
 from .limiter import Limiter
 from .lines import Line, own_line
+from .settings import Settings
 
 T = TypeVar("T")
 
@@ -43,13 +45,15 @@ MOST_SPACED_OUT = 64
 class FlowRecord:
     """It works across threads, since a flow's code may make calls on threads and loops of its own."""
 
-    def __init__(self, place: ChatContext, record: RecordedChat, wording: str | None) -> None:
-        self.place, self._run, self._journal = place, place.chat.run, place.chat.journal
+    def __init__(self, context: ChatContext, record: RecordedChat, wording: str | None) -> None:
+        self.context, self._run, self._journal = context, context.chat.run, context.chat.journal
         self.scope = anyio.CancelScope()
         """It spans the flow's function."""
         self.questions: set[str] = set()
         """Those that the flow has stopped to wait for."""
         self.stirred = asyncio.Event()
+        self.checked: dict[Any, dict[Home, Settings]] = {}
+        """For two agents that have had a chat, the settings that it began with, if the flow had changed none."""
         self._lock = threading.RLock()
         self._log = CallLog(self._run, self._journal.chat_id, record.effects)
         self._unasked = Unasked(self._log.calls.values())
@@ -366,10 +370,10 @@ def calling_flow() -> FlowRecord | None:
     """The flow whose own code is running. None inside one of its chats or steps."""
     on_each_call.get()()
     flow = running_flow.get()
-    if flow is None or enclosing_run() is not flow.place.chat.run:
+    if flow is None or enclosing_run() is not flow.context.chat.run:
         return None
-    place = here()
-    if place is None:
+    context = here()
+    if context is None:
         # A task that the flow left behind would otherwise go on with no record and no budget.
         raise asyncio.CancelledError
-    return flow if place.lane is flow.place.lane else None
+    return flow if context.lane is flow.context.lane else None

@@ -7,10 +7,14 @@ from typing import Any
 
 from .._chat import tool_reply
 from .._chat.reply import Reply, mark_stock_reply
+from .._queue.entry import read_entry
+from .._queue.graph import Graph
 from .._queue.options import Options
 from .._queue.participant import own_method
+from .._queue.plan import Plan
 from .._run.api import run_queue
 from .._run.execute import Job
+from .._run.flow import run_alone
 from .._state.context import current
 from .._state.flow_record import calling_flow
 from .._state.history import Memory
@@ -18,12 +22,14 @@ from .._state.sessions import reply_with
 from .._tools.tool import options_of
 from .._values.errors import AgentflowError, ConfigError
 from .._values.messages import Message, copied
+from .._values.records import FLOW_ID
 from .._values.results import ChatId, ChatResult
 from ._tooling import executors, guard_of
 from .agent import Agent
 from .conversable_agent import ConversableAgent
 
 _LIMIT = "ask: limit"
+_ONE_CHAT = Graph("chain", [0], [()])
 
 
 class _Asker(ConversableAgent):
@@ -51,16 +57,16 @@ async def ask(
         raise ConfigError(f"A question must be a str, a dict or a list of parts, not {message!r:.80}.")
     if type(max_tool_rounds) is not int or max_tool_rounds < 0:
         raise ConfigError(f"`max_tool_rounds` must be a whole number, not {max_tool_rounds!r:.80}.")
-    if "_asker" not in vars(agent):
-        vars(agent).setdefault("_asker", _Asker(agent))
-    continues, flow = options.session is not None, calling_flow()
-    if flow is not None and not options.need_a_run:
-        of_the_run = flow.place.chat.run.options
+    asker = vars(agent).get("_asker") or vars(agent).setdefault("_asker", _Asker(agent))
+    continues = options.session is not None
+    flow = None if options.need_a_run else calling_flow()
+    if flow is not None:
+        of_the_run = flow.context.chat.run.options
         continues = bool(of_the_run.session or of_the_run.history)
         if of_the_run.history:
-            _begin_with(of_the_run.history, flow.place.chat.memory, agent, vars(agent)["_asker"])
+            _begin_with(of_the_run.history, flow.context.chat.memory, agent, asker)
     keys = {
-        "sender": vars(agent)["_asker"],
+        "sender": asker,
         "recipient": agent,
         "message": message,
         "chat_id": chat_id,
@@ -68,9 +74,14 @@ async def ask(
         "clear_history": not continues,
         "silent": True,
         "summary_method": "last_answer",
-        _LIMIT: max_tool_rounds,
     }
-    [result] = (await run_queue(Job([keys], options, is_async, fills_inputs=False, lone=True))).values()
+    if flow is not None and options.deps is None and (chat_id is None or (type(chat_id) is str and chat_id != FLOW_ID)):
+        # A flow may ask a great many questions, and one entry needs none of a queue's checks.
+        entry = read_entry(keys, chat_id or "", None, ())
+        entry.context[_LIMIT] = max_tool_rounds
+        return await run_alone(flow, Plan([entry], _ONE_CHAT, lone=True), is_async)
+    job = Job([keys | {_LIMIT: max_tool_rounds}], options, is_async, fills_inputs=False, lone=True)
+    [result] = (await run_queue(job)).values()
     return result
 
 
