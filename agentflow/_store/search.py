@@ -106,7 +106,7 @@ class _Phrase:
         if start == self.stored:
             return whole
         # A very long row is cut at commas.
-        is_cut = (f"{source.column} {_REFERS}", [])
+        is_cut: _Sql = (f"{source.column} {_REFERS}", [])
         return _joined("AND", _like(tx, source.column, start), _joined("OR", whole, is_cut))
 
     def excerpt(self, candidates: Iterator[str]) -> tuple[str, str, str] | None:
