@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import agentflow
-from tests.store.samples import sql
+from tests.store.runs import sql
 from tests.support.lab import Lab, entry
 
 REPLIES = ["\n".join(f'Line {line} of the "{chat}" answer \u00e9.' for line in range(120)) for chat in "abc"]

@@ -6,20 +6,15 @@ import textwrap
 import pytest
 
 from agentflow import Store
-from agentflow._store import owners
+from tests.support.limits import set_limits
 from tests.support.postgres import postgres, postgres_url, where  # noqa: F401
 from tests.support.python import ROOT, Python
 
 _PROGRAM = """
 import asyncio, os, signal, sys, time
-from agentflow._store import *
-from agentflow._store import owners
-from agentflow._values.budget import *
-from agentflow._values.errors import *
-from tests.store.samples import *
-
-owners.LEASE_SECONDS = {lease}
-
+from agentflow import *
+from tests.store.runs import *
+from tests.support.limits import set_limits
 async def main():
     store = Store({where!r})
 {body}
@@ -36,7 +31,7 @@ async def store(where):  # noqa: F811
 
 @pytest.fixture
 def short_lease(monkeypatch):
-    monkeypatch.setattr(owners, "LEASE_SECONDS", 0.6)
+    set_limits(monkeypatch, LEASE_SECONDS=0.6)
 
 
 @pytest.fixture
@@ -49,7 +44,6 @@ def program():
 
     def start(where, body, own_child=False):  # noqa: F811
         source = _PROGRAM.format(
-            lease=owners.LEASE_SECONDS,
             where=str(where),
             body=textwrap.indent(textwrap.dedent(body), "    "),
         )

@@ -1,8 +1,7 @@
-"""Records for the store's tests, and for the programs that they start."""
+"""The store's own records, for the few tests that need an order of writes which no program can bring about."""
 
 import asyncio
-import sqlite3
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 
 from agentflow import Question, Usage
 from agentflow._store import claim_run, control
@@ -60,28 +59,6 @@ async def until_status(store, status, run_id="r"):
     async with asyncio.timeout(30):
         while await control.status(store, run_id, None) != status:
             await asyncio.sleep(0.02)
-
-
-async def line_from(child):
-    return (await asyncio.to_thread(child.stdout.readline)).strip() or child.stderr.read()
-
-
-async def output_of(child):
-    out, errors = await asyncio.to_thread(child.communicate, timeout=60)
-    assert (child.returncode, errors) == (0, "")
-    return out.strip()
-
-
-def sql(where, statement):
-    """Run plain SQL, as another program would."""
-    if str(where).startswith("postgres"):
-        import psycopg
-
-        with psycopg.connect(where, autocommit=True, options="-c search_path=agentflow") as connection:
-            cursor = connection.execute(statement)
-            return cursor.fetchall() if cursor.description else []
-    with closing(sqlite3.connect(where, isolation_level=None)) as connection:
-        return connection.execute(statement).fetchall()
 
 
 async def begin_on(store, engine, run):

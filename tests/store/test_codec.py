@@ -2,14 +2,20 @@ import dataclasses
 import datetime
 import enum
 import json
+import random
 
 import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agentflow import Usage
+from agentflow._store import texts as shared
 from agentflow._store.codec import chat_key, dumps, event_data, loads
+from agentflow._store.requests import Differences, _Bodies, _parsed
 from agentflow._values.events import MessageSent
+from agentflow._values.records import Charge, Sent
+from tests.store.test_texts import prose
 
 any_text = st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from("\0\\\ud800"))
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | any_text
@@ -104,3 +110,62 @@ def test_a_dense_web_of_cycles_is_walked_once():
     for node in nodes:
         node["peers"] = list(nodes)
     assert [dumps(nodes[0]).count(node["name"]) for node in nodes] == [1] * 25
+
+
+awkward = st.text(st.sampled_from('"\\\n\0\1\2 .,}n\u00e9\U0001f600\ud800a'), max_size=8)
+
+
+long_text = st.lists(st.tuples(awkward, st.integers(1, 1500)), max_size=4).map(
+    lambda runs: "".join(text * count for text, count in runs)
+)
+
+
+class Texts:
+    """As much of a transaction as reading needs."""
+
+    def __init__(self, stored):
+        self.stored = stored
+
+    def rows_among(self, _, ids):
+        return [(text_id, self.stored[text_id].decode()) for text_id in ids]
+
+
+@given(st.lists(long_text | st.dictionaries(awkward, long_text, max_size=2), max_size=3), st.integers(1, 40))
+def test_any_json_reads_back_as_it_was(value, repeats):
+    data = dumps([value, [{"n": number, "pad": "p" * 100} for number in range(repeats)]])
+    packer = shared.Packer(shared.of_run("", 1), set())
+    packed = packer.pack(data)
+    assert list(shared.unpacked(Texts(packer.new), [(packed,)])) == [(data,)]
+    assert len(packed) <= shared.LONGEST_UNCUT
+
+
+@pytest.mark.parametrize(
+    "carried",
+    [
+        lambda count: "\n".join(prose(n, 500) for n in range(count)),
+        lambda count: "\n".join(prose(n, 500, line=500) for n in range(count)),
+        lambda count: " ".join(prose(n, 500, line=500) for n in range(count)),
+        lambda count: "\n".join(["the same answer"] * 30 * count),
+        lambda count: [{"role": "user", "content": prose(n, 50)} for n in range(6 * count)],
+    ],
+)
+def test_a_value_that_continues_another_adds_little(carried):
+    first = shared.Packer(shared.of_run("", 1), set())
+    first.pack(json.dumps(["Step 9", carried(400)]))
+    second = shared.Packer(first.holder, set(first.new))
+    data = json.dumps(["A later step", carried(401)])
+    added = len(second.pack(data)) + sum(map(len, second.new.values()))
+    assert added < 6000 < len(data) / 30
+
+
+def test_any_series_of_bodies_reads_back_in_any_order():
+    rng, differences, text, bodies, rows = random.Random(1), Differences(), "", {}, {}
+    for number in map(str, range(2000)):
+        start, end = sorted(rng.randint(0, len(text)) for _ in range(2))
+        text = text[:start] + "".join(rng.choices('aa"\\\u00e9\u00e8,', k=rng.randrange(12))) + text[end:]
+        bodies[number] = text.encode()
+        charge = Charge(number, rng.randrange(3), rng.choice("ab"), "paid", Usage(""))
+        rows[number] = _parsed(differences.row(charge, Sent(bodies[number], "k", 0, 0)))
+    stored = _Bodies(rows)
+    for number in [*bodies, *rng.sample(list(bodies), 100)]:
+        assert stored.whole(number) == bodies[number]

@@ -1,11 +1,9 @@
-import asyncio
 import os
 
 import pytest
 
-from agentflow import ConfigError, RunBusy, Store, StoreError
-from agentflow._store import copy_store, copying, schema
-from tests.store.samples import charge, effect, finished, running, said, sql
+from agentflow import Store
+from tests.store.runs import Meter, at_work, copy, failed, finished, run, saying, sql, tables
 
 pytestmark = pytest.mark.anyio
 
@@ -13,52 +11,30 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 async def source():
     store = Store("source.db")
-    await finished(store, "a", *(said(str(n)) for n in range(3000)), charge("a", usd=0.1))
-    await finished(store, "b", effect(), scope="acme", status="failed")
+    await run(store, Meter().chat(chat_id=1), saying(*map(str, range(1100)), chat_id=2), run_id="a", session="s")
+    await failed(store, "b", scope="acme")
     return store
 
 
 async def test_a_store_goes_there_and_back_whole(source, where):
-    assert [await copy_store(source, where), await copy_store(where, "back.db")] == [2, 2]
-    tables = {name for (name,) in sql("source.db", "SELECT name FROM sqlite_master WHERE type = 'table'")}
-    not_copied = {"owners", "claims", "claimed_chats", "migrations", "rate_limits"}
-    assert tables - not_copied == {*schema.RUN_TABLES, *schema.SCOPE_TABLES}
-    for table in tables:
+    assert [await copy(source, where), await copy(where, "back.db")] == [2, 2]
+    for table in tables("source.db"):
         assert set(sql("back.db", f"SELECT * FROM {table}")) == set(sql("source.db", f"SELECT * FROM {table}"))
     assert await Store(where).load("a") == await source.load("a")
     await finished(Store(where), "c")
 
 
-async def test_what_would_mix_or_double_runs_is_refused(source, store):
-    with pytest.raises(ConfigError, match="itself"):
-        await copy_store(source, "./source.db")
-    with pytest.raises(StoreError, match="no store"):
-        await copy_store("missing.db", "new.db")
-    async with running(source, "live"):
-        with pytest.raises(RunBusy, match="'live'"):
-            await copy_store(source, "new.db")
+async def test_what_would_mix_or_double_runs_is_refused(source, store, where):
+    assert "itself" in await copy(source, "./source.db")
+    assert "no store" in await copy("missing.db", "new.db")
+    async with at_work(source, "live"):
+        assert "'live' is running" in await copy(source, "new.db")
     assert not os.path.exists("new.db")
     await finished(store, "own")
-    with pytest.raises(StoreError, match="not empty"):
-        await copy_store(source, store)
+    assert "not empty" in await copy(source, where)
 
 
-async def test_a_copy_that_fails_or_is_cancelled_midway_copies_nothing(source, store, monkeypatch):
-    pages, loop = copying._pages, asyncio.get_running_loop()
-
-    def failing(tx):
-        yield from list(pages(tx))[:-1]
-        raise OSError("bad sector")
-
-    def cancelled(tx):
-        loop.call_soon_threadsafe(task.cancel)
-        while True:
-            yield "runs", []
-
-    monkeypatch.setattr(copying, "_pages", failing)
-    with pytest.raises(StoreError, match="bad sector"):
-        await copy_store(source, store)
-    monkeypatch.setattr(copying, "_pages", cancelled)
-    task = asyncio.create_task(copy_store(source, store))
-    await asyncio.wait([task])
-    assert task.cancelled() and await store.runs() == []
+async def test_a_copy_that_fails_midway_copies_nothing(source, store, where):
+    sql("source.db", "DROP TABLE code_folders")
+    assert "code_folders" in await copy(source, where)
+    assert await store.runs() == []

@@ -20,10 +20,10 @@ from agentflow import (
     flow,
     scope_folder,
 )
-from agentflow._cli import main
-from agentflow._store import schema, sessions
-from agentflow._store import store as store_module
+from agentflow.__main__ import main
+from tests.store.runs import sql, tables
 from tests.support.lab import contents, entry, tool_calls
+from tests.support.limits import set_limits
 from tests.support.postgres import postgres, postgres_url, where  # noqa: F401
 
 pytestmark = pytest.mark.anyio
@@ -33,9 +33,8 @@ def all_files():
     return b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
 
 
-async def all_rows(store):
-    tables = (*schema.RUN_TABLES, *schema.SCOPE_TABLES)
-    return repr(await store._read(lambda tx: [tx.rows(f"SELECT * FROM {table}") for table in tables]))
+def all_rows(where):  # noqa: F811
+    return repr([sql(where, f"SELECT * FROM {table}") for table in tables(where)])
 
 
 async def said(store, scope=None):
@@ -52,7 +51,7 @@ async def test_no_byte_of_a_scope_is_left_among_many_others(lab, where):  # noqa
             await a_initiate_chats(queue, store=store, scope=scope, session=chance.choice(["s", None]))
         before = await said(store, "stays")
         assert await store.delete_scope("gone@example.com") > 10
-        assert "gone@" not in await all_rows(store) and b"gone@" not in all_files()
+        assert "gone@" not in all_rows(where) and b"gone@" not in all_files()
         assert await said(store, "stays") == before
         assert await store.delete_scope("gone@example.com") == 0
 
@@ -88,7 +87,7 @@ async def test_a_scope_loses_its_part_of_a_work_dir_and_its_own_code_folder(lab)
 
 
 async def test_what_could_not_be_erased_is_named_and_a_second_call_finishes(lab, monkeypatch):
-    monkeypatch.setattr(store_module, "ERASING_PATIENCE", 0)
+    set_limits(monkeypatch, ERASING_PATIENCE=0)
     async with Store("runs.db") as store:
         await lab.bot("bot").a_ask("secret", store=store, scope="gone")
         with closing(sqlite3.connect("runs.db")) as reader:
@@ -180,7 +179,7 @@ async def test_a_deleted_run_leaves_its_session_and_the_others_load_and_resume(l
 
 @pytest.mark.parametrize("seed", range(3))
 async def test_snapshots_never_change_what_a_turn_sees(lab, where, monkeypatch, seed):  # noqa: F811
-    monkeypatch.setattr(sessions, "MOST_ROWS_READ", 3)
+    set_limits(monkeypatch, MOST_ROWS_READ=3)
     chance, turns = random.Random(seed), {}
     user, echo = lab.plain("user"), lab.plain("echo", default_auto_reply="ok")
     async with Store(where) as store:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from agentflow import ConversableAgent, a_initiate_chats
 from agentflow._models import rate_limit
 from agentflow._store import limits
-from tests.store.samples import line_from, sql
+from tests.store.runs import line_from, sql
 from tests.support.lab import entry
 
 pytestmark = pytest.mark.anyio
@@ -36,6 +36,7 @@ async def test_a_call_waits_for_what_another_process_has_used(lab, where, store,
         where,
         f"""
         import agentflow
+        from tests.store.samples import running
         async with running(store, "other") as log:
             print("ready")
             input()

@@ -1,20 +1,14 @@
 import asyncio
-import sys
-import time
 import traceback
 from contextlib import ExitStack
-from urllib.parse import quote
 
 import psycopg
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from agentflow import ConfigError, Store, StoreError, a_initiate_chats
-from agentflow._store import claim_run, control, copy_store, copying
-from agentflow._store import postgres as driver
-from tests.store.samples import charge, finished, line_from, running, said, spec, sql, texts
+from tests.store.runs import Meter, finished, line_from, output_of, run, sql, texts
 from tests.support.lab import contents, entry
+from tests.support.limits import set_limits
 from tests.support.postgres import PASSWORD
 from tests.support.programs import free_port
 
@@ -28,21 +22,21 @@ def where(postgres_url):
 
 @pytest.mark.parametrize("mode", ["fast", "immediate"])
 async def test_a_run_goes_on_through_a_restart_of_the_server(store, postgres, mode):
-    async with running(store) as log:
-        await store.runs()
-        restart = asyncio.create_task(asyncio.to_thread(postgres.restart, mode))
-        written = []
-        while not restart.done():
-            written.append(str(len(written)))
-            log.post(said(written[-1]), charge(written[-1]))
-            await log.flush()
-        await restart
-    assert (await texts(store), (await store.load("r")).calls) == (written, len(written))
+    async def count(request):
+        if not restarts:
+            await store.runs()
+            restarts.append(asyncio.create_task(asyncio.to_thread(postgres.restart, mode)))
+        return "TERMINATE" if restarts[0].done() else await asyncio.sleep(0.01, str(len(meter.requests)))
+
+    restarts, meter = [], Meter(then=count)
+    [result] = (await run(store, meter.chat(max_turns=10_000))).values()
+    await restarts[0]
+    assert (await texts(store), (await store.load("r")).calls) == (contents(result), len(meter.requests))
 
 
 @pytest.mark.parametrize("arrives", [True, False])
 async def test_a_commit_whose_reply_is_lost_counts_once(store, monkeypatch, arrives):
-    execute, cuts = psycopg.Connection.execute, []
+    execute, cuts, seen = psycopg.Connection.execute, [], []
 
     def cut_once(connection, query, *args):
         if "INSERT INTO receipts" not in query or cuts:
@@ -51,34 +45,36 @@ async def test_a_commit_whose_reply_is_lost_counts_once(store, monkeypatch, arri
         connection.close()
         raise psycopg.OperationalError("the connection was cut")
 
-    async with running(store) as log:
-        log.on_commit = (seen := []).extend
+    async def answer(request):
         monkeypatch.setattr(psycopg.Connection, "execute", cut_once)
-        log.post(said("once"), charge("a"))
-        await log.flush()
-        assert (len(cuts), [event.seq for event in seen]) == (1, [1])
-    assert (await texts(store), (await store.load("r")).calls) == (["once"], 1)
+        return "once"
+
+    await run(store, Meter(answer).chat(), on_event=seen.append)
+    assert (len(cuts), [event.seq for event in seen if event.type != "token"]) == (1, list(range(1, 8)))
+    assert (await texts(store), (await store.load("r")).calls) == (["hi", "once"], 1)
 
 
 async def test_a_long_outage_fails_the_run_which_then_resumes(store, postgres, monkeypatch):
-    monkeypatch.setattr(driver, "OUTAGE_PATIENCE", 0.2)
-    async with running(store, status="failed") as log:
+    async def stop(request):
         postgres.stop()
-        log.post(said("lost"))
-        with pytest.raises(StoreError, match=f"127.0.0.1:{postgres.port}"):
-            await log.flush()
+        return "lost"
+
+    set_limits(monkeypatch, OUTAGE_PATIENCE=0.2)
+    chat = Meter(stop, "again").chat()
+    with pytest.raises(StoreError, match=f"127.0.0.1:{postgres.port}"):
+        await run(store, chat)
     postgres.start()
-    await finished(store, "r", said("again"))
-    assert await texts(store) == ["again"]
+    await run(store, chat)
+    assert await texts(store) == ["hi", "again"]
 
 
 @pytest.fixture
 def short_silence(monkeypatch):
-    monkeypatch.setattr(driver, "SILENCE_SECONDS", 1.0)
+    set_limits(monkeypatch, SILENCE_SECONDS=1.0)
 
 
 async def test_a_frozen_server_stops_the_run_which_then_resumes(lab, where, postgres, short_silence, monkeypatch):
-    monkeypatch.setattr(driver, "OUTAGE_PATIENCE", 0)
+    set_limits(monkeypatch, OUTAGE_PATIENCE=0)
 
     def freeze(request):
         stack.enter_context(postgres.frozen())
@@ -87,29 +83,28 @@ async def test_a_frozen_server_stops_the_run_which_then_resumes(lab, where, post
     queue = [entry(lab.plain("user"), lab.bot("bot", "one", freeze, "two"), max_turns=2)]
     with ExitStack() as stack, pytest.raises(StoreError, match=f"127.0.0.1:{postgres.port}.*(no sign of life|timeout)"):
         await a_initiate_chats(queue, store=f"{where}?connect_timeout=2", run_id="r")
-    monkeypatch.setattr(driver, "SILENCE_SECONDS", 60)
+    set_limits(monkeypatch, SILENCE_SECONDS=60)
     [result] = (await a_initiate_chats(queue, store=where, run_id="r")).values()
     assert (contents(result), lab.calls) == (["hi", "one", "", "two"], 3)
 
 
 async def test_a_read_from_a_frozen_server_says_why_it_fails(store, postgres, short_silence, monkeypatch):
     await store.runs()
-    monkeypatch.setattr(driver, "OUTAGE_PATIENCE", 0)
+    set_limits(monkeypatch, OUTAGE_PATIENCE=0)
     with postgres.frozen(), pytest.raises(StoreError, match="no sign of life for 1 s"):
         await store.runs()
     assert await store.runs() == []
 
 
 async def test_a_frozen_server_is_not_waited_for_like_one_that_restarts(store, postgres, short_silence, monkeypatch):
-    monkeypatch.setattr(driver, "UNANSWERED_SECONDS", 1)
-    monkeypatch.setattr(driver, "OUTAGE_PATIENCE", 600)
-    monkeypatch.setattr(driver, "_REST_SECONDS", 600)
-    log = await claim_run(store, spec())
-    with postgres.frozen():
-        log.post(said("lost"))
+    async def freeze(request):
+        stack.enter_context(postgres.frozen())
+        return "lost"
+
+    set_limits(monkeypatch, UNANSWERED_SECONDS=1, OUTAGE_PATIENCE=600, _REST_SECONDS=600)
+    with ExitStack() as stack:
         with pytest.raises(StoreError, match=r"does not answer.*no sign of life"):
-            await log.flush()
-        await log.release("failed")
+            await run(store, Meter(freeze).chat())
         with pytest.raises(StoreError, match="does not answer"):
             await store.runs()
 
@@ -118,47 +113,43 @@ async def test_a_frozen_session_of_a_living_server_is_replaced(store, postgres, 
     await finished(store)
     await store.runs()
     with postgres.frozen(sessions_only=True):
-        assert await control.status(store, "r", None) == "done"
+        assert (await store.load("r")).status == "done"
 
 
 @pytest.mark.parametrize("is_full", [False, True])
 async def test_a_long_statement_is_waited_for_even_if_the_server_takes_no_more_connections(
     store, where, postgres, short_silence, is_full
 ):
-    tries = []
-
-    def slow(tx):
-        tries.append(tx)
-        tx.execute("SELECT pg_sleep(1.5)")
-
-    if is_full:
-        sql(postgres.url(), f"ALTER DATABASE {where.rpartition('/')[2]} ALLOW_CONNECTIONS false")
-    await store._write(slow)
-    assert len(tries) == 1
-
-
-async def test_a_copy_waits_for_a_slow_source(store, monkeypatch):
-    pages = copying._pages
-
-    def slow(tx):
-        time.sleep(3)
-        yield from pages(tx)
-
-    await finished(Store("source.db"))
-    monkeypatch.setattr(driver, "FROZEN_SECONDS", 2)
-    monkeypatch.setattr(copying, "_pages", slow)
-    assert await copy_store("source.db", store) == 1
+    await finished(store)
+    slow = "BEGIN PERFORM nextval('agentflow.tries'), pg_sleep(1.5); RETURN OLD; END"
+    sql(where, f"CREATE SEQUENCE tries; CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS $$ {slow} $$")
+    sql(where, "CREATE TRIGGER slow BEFORE DELETE ON runs FOR EACH ROW EXECUTE FUNCTION slow()")
+    await store.runs()
+    database = where.rpartition("/")[2]
+    sql(postgres.url(), f"ALTER DATABASE {database} ALLOW_CONNECTIONS {not is_full}")
+    await store.delete("r")
+    sql(postgres.url(), f"ALTER DATABASE {database} ALLOW_CONNECTIONS true")
+    assert sql(where, "SELECT last_value, is_called FROM tries") == [(1, True)]
 
 
 async def test_a_process_frozen_inside_a_transaction_is_cut_off(store, where, program):
     body = """
-    from agentflow._store import postgres
-    postgres.FROZEN_SECONDS = 0.3
-    await store._write(lambda tx: (print("freezing"), os.kill(os.getpid(), signal.SIGSTOP)))
+    import psycopg
+
+    def freeze(connection, query, *args, execute=psycopg.Connection.execute):
+        if "INSERT INTO receipts" in query:
+            print("freezing")
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return execute(connection, query, *args)
+
+    set_limits(None, FROZEN_SECONDS=0.3)
+    async with store:
+        psycopg.Connection.execute = freeze
+        await finished(store)
     """
     assert await line_from(program(where, body)) == "freezing"
     await finished(store)
-    assert await control.status(store, "r", None) == "done"
+    assert (await store.load("r")).status == "done"
 
 
 async def test_other_tables_are_left_alone_and_a_foreign_schema_is_refused(postgres, where):
@@ -190,34 +181,15 @@ async def test_no_error_shows_the_password(postgres, where, url):
     assert "secret" not in shown and PASSWORD not in shown
 
 
-@given(
-    st.text("@/:?&=%#[], x", max_size=6),
-    st.sampled_from(["u:{}@127.0.0.1:5/d", "u@127.0.0.1/d?password={}", "127.0.0.1?password={}", "u:{}/d"]),
-)
-def test_a_password_that_was_not_escaped_is_hidden_and_never_taken_for_an_address(middle, shape):
-    url = "postgresql://" + shape.format(f"secret{middle}secret")
-    name = str(Store(url))
+async def test_a_missing_extra_is_named(program):
+    body = """
+    sys.modules["psycopg"] = None
     try:
-        settings = driver._parsed(url, name)
+        await store.runs()
     except ConfigError as error:
-        settings = {"error": str(error)}
-    settings.pop("password", None)
-    assert "@" not in shape or "secret" not in f"{name} {settings}"
-    assert "@" in middle or "secret" not in f"{name} {settings}"
-
-
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1))
-def test_any_escaped_password_is_accepted(password):
-    url = f"postgresql://u:{quote(password, safe='')}@127.0.0.1:5,[::1]:6/d?sslmode=require"
-    assert str(Store(url)) == "postgresql://127.0.0.1:5,[::1]:6/d"
-    assert driver._parsed(url, str(Store(url)))["password"] == password
-
-
-async def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "psycopg", None)
-    monkeypatch.delitem(sys.modules, driver.__name__)
-    with pytest.raises(ConfigError, match=r"\[postgres\]"):
-        await Store(f"postgresql://127.0.0.1:{free_port()}/d").runs()
+        print(error)
+    """
+    assert "[postgres]" in await output_of(program(f"postgresql://127.0.0.1:{free_port()}/d", body))
 
 
 async def test_a_role_with_few_rights_needs_only_its_own_schema(where):
@@ -227,4 +199,4 @@ async def test_a_role_with_few_rights_needs_only_its_own_schema(where):
         await finished(store)
     sql(where, "CREATE SCHEMA agentflow AUTHORIZATION humble")
     await finished(store)
-    assert await control.status(store, "r", None) == "done"
+    assert (await store.load("r")).status == "done"

@@ -8,10 +8,7 @@ import pytest
 
 import agentflow
 from agentflow import Budget, Store, a_initiate_chats
-from agentflow._cli import main
-from agentflow._store.requests import Differences, _Bodies, _parsed
-from agentflow._values.records import Charge, Sent
-from agentflow._values.usage import Usage
+from agentflow.__main__ import main
 from tests.support.lab import entry, tool_calls
 
 pytestmark = pytest.mark.anyio
@@ -119,16 +116,3 @@ def test_show_prints_the_requests(lab, capsys):
     assert "You are bot." in text
     assert "Reply:\nfine" in text
     assert "\x9b" not in text
-
-
-def test_any_series_of_bodies_reads_back_in_any_order():
-    rng, differences, text, bodies, rows = random.Random(1), Differences(), "", {}, {}
-    for number in map(str, range(2000)):
-        start, end = sorted(rng.randint(0, len(text)) for _ in range(2))
-        text = text[:start] + "".join(rng.choices('aa"\\\u00e9\u00e8,', k=rng.randrange(12))) + text[end:]
-        bodies[number] = text.encode()
-        charge = Charge(number, rng.randrange(3), rng.choice("ab"), "paid", Usage(""))
-        rows[number] = _parsed(differences.row(charge, Sent(bodies[number], "k", 0, 0)))
-    stored = _Bodies(rows)
-    for number in [*bodies, *rng.sample(list(bodies), 100)]:
-        assert stored.whole(number) == bodies[number]

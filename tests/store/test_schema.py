@@ -9,7 +9,8 @@ import pytest
 from agentflow import Budget, BudgetExceeded, Store, StoreError
 from agentflow._store import control, copy_store, schema
 from agentflow._values.records import Answer
-from tests.store.samples import ONE_DOLLAR, charge, effect, finished, question, running, sql
+from tests.store.runs import sql, tables
+from tests.store.samples import ONE_DOLLAR, charge, effect, finished, question, running
 
 pytestmark = pytest.mark.anyio
 
@@ -82,3 +83,9 @@ async def test_a_store_is_not_migrated_under_an_older_version_that_is_at_work(wh
         await Store(where).runs()
     sql(where, "UPDATE owners SET expires_at = 0")
     assert len(await Store(where).runs()) == 1
+
+
+async def test_every_table_of_users_data_is_listed_for_copying_and_erasing():
+    await finished(Store("runs.db"))
+    of_processes = {"owners", "claims", "claimed_chats", "migrations", "rate_limits"}
+    assert set(tables("runs.db")) - of_processes == {*schema.RUN_TABLES, *schema.SCOPE_TABLES}

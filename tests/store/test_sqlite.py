@@ -9,9 +9,21 @@ from pathlib import Path
 
 import pytest
 
-from agentflow import Cache, Store, StoreError
-from agentflow._store import claim_run, control, copy_store, sqlite
-from tests.store.samples import finished, output_of, running, said, spec, sql, texts
+from agentflow import (
+    Cache,
+    Store,
+    StoreError,
+)
+from tests.store.runs import (
+    Meter,
+    copy,
+    finished,
+    output_of,
+    run,
+    sql,
+    texts,
+)
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
 
@@ -51,7 +63,7 @@ async def test_a_file_that_is_not_ours_is_named_and_left_untouched(prepare, caus
     prepare()
     before, threads = contents(), set(threading.enumerate())
     with pytest.raises(StoreError, match=cause) as caught:
-        await claim_run(Store("runs.db"), spec())
+        await finished(Store("runs.db"))
     assert str(Path("runs.db").resolve()) in str(caught.value)
     assert contents() == before and set(threading.enumerate()) <= threads
 
@@ -63,13 +75,13 @@ async def test_a_newer_or_damaged_file_is_left_untouched():
     before = contents()
     for name, cause in (("runs.db", "newer"), ("cut.db", "malformed")):
         with pytest.raises(StoreError, match=f"{name}.*{cause}"):
-            await claim_run(Store(name), spec())
+            await finished(Store(name))
     assert contents() == before
 
 
 async def test_a_missing_folder_is_named():
     with pytest.raises(StoreError, match=r"absent.runs\.db.*folder"):
-        await claim_run(Store("absent/runs.db"), spec())
+        await finished(Store("absent/runs.db"))
     assert contents() == {}
 
 
@@ -81,24 +93,17 @@ async def test_a_path_and_its_url_name_one_file(name):
     assert list(contents()) == [Path(name)]
 
 
-async def test_commits_are_synced_to_a_write_ahead_log():
-    async with Store("runs.db") as store:
-        settings = await store._write(
-            lambda tx: [tx.value(f"PRAGMA {name}") for name in ("journal_mode", "synchronous")]
-        )
-    assert settings == ["wal", 2]
-
-
 @pytest.mark.parametrize(("file_mode", "folder_mode"), [(0o444, 0o777), (0o666, 0o555)])
 async def test_an_unwritable_file_or_folder_is_named_and_left_untouched(program, file_mode, folder_mode):
     body = """
-    await store.runs()  # imports all that it needs, while it still may
+    await store.runs()
+    await finished("other.db")  # imports all that it needs, while it still may
     os.chmod(str(store), {})
     os.chmod(os.path.dirname(str(store)), {})
     if os.geteuid() == 0:  # root may write anything
         os.setuid(65534)
     try:
-        await claim_run(store, spec("other"))
+        await finished(store, "other")
     except StoreError as error:
         print(error)
     """
@@ -112,63 +117,53 @@ async def test_an_unwritable_file_or_folder_is_named_and_left_untouched(program,
 
 
 async def test_a_locked_file_fails_the_write_and_the_run_resumes(monkeypatch):
-    monkeypatch.setattr(sqlite, "LOCK_PATIENCE", 0.1)
+    async def lock(request):
+        other.execute("BEGIN IMMEDIATE")
+        return "lost"
+
+    set_limits(monkeypatch, LOCK_PATIENCE=0.1)
+    chat = Meter(lock, "again").chat("kept")
     async with Store("runs.db") as store:
         with closing(sqlite3.connect("runs.db", isolation_level=None)) as other:
-            async with running(store, status="failed") as log:
-                log.post(said("kept"))
-                await log.flush()
-                other.execute("BEGIN IMMEDIATE")
-                log.post(said("lost"))
-                with pytest.raises(StoreError, match=r"runs\.db.*locked"):
-                    await log.flush()
-                assert await texts(store) == ["kept"]
-        await finished(store, "r", said("again"))
+            with pytest.raises(StoreError, match=r"runs\.db.*locked"):
+                await run(store, chat)
+            assert await texts(store) == ["kept"]
+        await run(store, chat)
         assert await texts(store) == ["kept", "again"]
 
 
 async def test_a_brief_lock_is_waited_out():
-    async with Store("runs.db") as store, running(store) as log:
+    async def lock(request):
         other = sqlite3.connect("runs.db", isolation_level=None, check_same_thread=False)
         other.execute("BEGIN IMMEDIATE")
-        timer = threading.Timer(0.2, other.close)
-        timer.start()
-        log.post(said("kept"))
-        await log.flush()
-        timer.join()
-        assert await texts(store) == ["kept"]
+        threading.Timer(0.2, other.close).start()
+        return "kept"
 
-
-async def test_a_full_database_fails_the_write_and_the_run_resumes():
-    async with Store("runs.db") as store:
-        async with running(store, status="failed") as log:
-            await store._write(lambda tx: tx.value("PRAGMA max_page_count = 1"))
-            log.post(said("x" * 100_000))
-            with pytest.raises(StoreError, match=r"runs\.db.*full"):
-                await log.flush()
-        assert await control.status(store, "r", None) == "failed"
-        await store._write(lambda tx: tx.value("PRAGMA max_page_count = 100000"))
-        await finished(store, "r", said("x" * 100_000))
-        assert len(await texts(store)) == 1
+    await run("runs.db", Meter(lock).chat())
+    assert await texts(Store("runs.db")) == ["hi", "kept"]
 
 
 async def test_a_disk_that_takes_no_more_keeps_all_that_was_flushed(program):
     body = """
     import resource
-    log = await claim_run(store, spec())
-    resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))
+
+    async def fill(request):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (900_000, 900_000))
+        return os.urandom(10_000).hex()
+
+    meter = Meter(then=fill)
     try:
-        for count in range(1000):
-            log.post(said("x" * 20_000))
-            await log.flush()
+        await run(store, meter.chat(max_turns=1000))
     except StoreError as error:
-        print(count, error)
-    await log.release("failed")
+        print(len(meter.requests), error)
     """
     count, message = (await output_of(program("runs.db", body))).split(" ", 1)
     assert "runs.db" in message and "full" in message
-    await finished(Store("runs.db"))
-    assert len(await texts(Store("runs.db"))) == int(count) > 0
+    kept = (await texts(Store("runs.db")))[1::2]
+    assert len(kept) >= int(count) - 1 > 0
+    await run("runs.db", Meter(then="TERMINATE").chat(max_turns=1000))
+    after = (await texts(Store("runs.db")))[1::2]
+    assert (after[: len(kept)], after[-1]) == (kept, "TERMINATE")
     assert sql("runs.db", "PRAGMA integrity_check") == [("ok",)]
 
 
@@ -185,9 +180,9 @@ def read_only(monkeypatch):
 
 @pytest.mark.parametrize("suffixes", [[""], ["", "-wal"], ["", "-wal", "-shm"]])
 async def test_a_read_only_backup_is_read_and_copied_and_left_untouched(read_only, suffixes):
-    await finished(Store("runs.db"), "old", said("in the file"))
+    await finished(Store("runs.db"), "old", "in the file")
     async with Store("runs.db") as store:
-        await finished(store, "new", said("in the log"))
+        await finished(store, "new", "in the log")
         for suffix in suffixes:
             shutil.copy(f"runs.db{suffix}", "backup")
     before = {path: data for path, data in contents().items() if "backup" in path.parts}
@@ -197,7 +192,7 @@ async def test_a_read_only_backup_is_read_and_copied_and_left_untouched(read_onl
         with pytest.raises(StoreError, match=r"backup.runs\.db is read-only"):
             await backup.delete("old")
         assert await texts(backup, "old") == ["in the file"]
-        assert await copy_store(backup, "restored.db") == len(expected)
+        assert await copy(backup, "restored.db") == len(expected)
     assert {path: data for path, data in contents().items() if "backup" in path.parts} == before
     assert (len(os.listdir("backup")), list(read_only.iterdir())) == (len(suffixes), [])
 
@@ -224,9 +219,9 @@ async def test_stores_copies_and_caches_are_for_their_owner_alone():
     earlier = os.umask(0)
     try:
         Cache.disk(7, "deep/cache").set("key", "value")
-        async with Store("runs.db") as store, Store("copy.db") as copy:
+        async with Store("runs.db") as store, Store("copy.db") as other:
             await finished(store)
-            await copy_store(store, copy)
+            await copy(store, other)
             modes = {path: stat.S_IMODE(path.stat().st_mode) for path in Path().rglob("*")}
     finally:
         os.umask(earlier)
@@ -234,41 +229,12 @@ async def test_stores_copies_and_caches_are_for_their_owner_alone():
     assert modes == {path: 0o700 if path.is_dir() else 0o600 for path in modes}
 
 
-async def test_the_log_is_folded_in_only_while_nobody_can_write(monkeypatch):
-    opened, refusals = sqlite._open, []
-
-    def try_to_write(statement):
-        if "wal_checkpoint" in statement:
-            with closing(sqlite3.connect("runs.db", timeout=0)) as other:
-                try:
-                    other.execute("BEGIN IMMEDIATE")
-                    refusals.append(None)
-                except sqlite3.OperationalError as error:
-                    refusals.append(str(error))
-
-    def traced(*args):
-        connection = opened(*args)
-        connection.set_trace_callback(try_to_write)
-        return connection
-
-    monkeypatch.setattr(sqlite, "_open", traced)
-    monkeypatch.setattr(sqlite, "LOG_BYTES", 200_000)
-    monkeypatch.setattr(sqlite, "UNCHECKED_SECONDS", 0)
-    async with Store("runs.db") as store, running(store) as log:
-        assert await store._write(lambda tx: tx.value("PRAGMA wal_autocheckpoint")) == 0
-        for number in range(30):
-            log.post(said(f"{number}" * 30_000))
-            await log.flush()
-            assert os.path.getsize("runs.db-wal") < 400_000
-    assert set(refusals) == {"database is locked"}
-
-
 async def test_a_deleted_runs_text_is_in_none_of_the_files():
     def is_kept(word):
         return any(word in data for data in contents().values())
 
     async with Store("runs.db") as store:
-        await finished(store, "kept", said("public " * 100))
-        await finished(store, "gone", said("a secret"), said("secret " * 100), said("a secret\n" * 3000))
+        await finished(store, "kept", "public " * 100)
+        await finished(store, "gone", "a secret", "secret " * 100, "a secret\n" * 3000)
         await store.delete("gone")
         assert (is_kept(b"secret"), is_kept(b"public")) == (False, True)

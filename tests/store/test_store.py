@@ -1,3 +1,5 @@
+import asyncio
+import json
 import subprocess
 import sys
 from datetime import timedelta
@@ -5,36 +7,52 @@ from pathlib import Path
 
 import pytest
 
-from agentflow import ChatResult, ConfigError, RunBusy, RunNotFound, Store, StoreError
-from agentflow._store import CallInDoubt, control
-from agentflow._values.events import ChatEnded, ChatStarted
-from agentflow._values.records import ChatRecord, Turn
-from tests.store.samples import charge, effect, finished, question, running, said, spec, sql
+from agentflow import (
+    Cache,
+    ConfigError,
+    RunBusy,
+    RunNotFound,
+    Runtime,
+    Store,
+    StoreError,
+    register_function,
+)
+from tests.store.runs import (
+    Gate,
+    Meter,
+    asking,
+    at_work,
+    costing,
+    crashed,
+    failed,
+    finished,
+    plain,
+    refusal,
+    run,
+    saying,
+    sql,
+)
+from tests.store.test_control import busy
+from tests.support.lab import entry, eventually, tool_calls
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
 
 
-def started(chat, time=1.0):
-    return ChatStarted(chat_id=chat, sender="user", recipient="bot", time=time)
-
-
-def ended(chat, status="done"):
-    return ChatRecord(ChatResult(chat, status=status)), ChatEnded(chat_id=chat, status=status, time=2.0)
-
-
 async def ids(store, **filters):
-    return [run.run_id for run in await store.runs(**filters)]
+    return [found.run_id for found in await store.runs(**filters)]
 
 
 async def test_runs_come_newest_first_in_pages_and_by_filter(store):
-    await finished(store, "a", flow="f")
-    await finished(store, "b", scope="acme", status="failed")
-    await finished(store, "c", status=None)
-    async with running(store, "d"):
+    async with Runtime({"g": [saying()]}, store) as runtime:
+        await (await runtime.start("g", run_id="a")).result()
+    await failed(store, "b", scope="acme")
+    await crashed(store, "c")
+    async with at_work(store, "d"):
         assert await ids(store) == ["d", "c", "b", "a"]
         assert [await ids(store, status=s) for s in ("running", "crashed", "failed")] == [["d"], ["c"], ["b"]]
     assert [await ids(store, scope=scope) for scope in ("acme", None, "", "\0")] == [["b"], ["d", "c", "a"], [], []]
-    assert await ids(store, flow="f") == ["a"]
+    assert await ids(store, flow="g") == ["a"]
     page = await store.runs(limit=2)
     assert await ids(store, limit=1, before=page[-1].cursor) == ["b"]
 
@@ -55,55 +73,84 @@ async def test_a_run_exists_only_in_its_scope(store):
 
 
 async def test_load_shows_every_planned_chat_as_it_stands(store):
-    async with running(store, chats="abcdef", status=None) as log:
-        log.post(started("b"), *ended("b", "failed"), started("a"), *ended("a"), charge("x", chat="a"))
-        log.post(started("c"), said("so far", "c"), charge("y", "cached", 2, chat="c"), started("d"))
-        log.post(started("e"), *ended("e", "failed"), started("e", time=3.0))
-        await log.ask(question(chat="d"))
-        run = await store.load("r")
-    assert [chat.status for chat in run.chats.values()] == [
-        "done",
-        "failed",
-        "running",
-        "waiting",
-        "running",
-        "pending",
-    ]
-    assert list(run.results) == ["a", "b"]
-    assert [(run.chats[c].started_at, run.chats[c].ended_at) for c in "aef"] == [(1, 2), (1, None), (None, None)]
-    assert [event.message["content"] for event in run.chats["c"].messages] == ["so far"]
-    assert [usage["total_cost"] for usage in run.cost.values()] == [3, 1]
-    assert [usage["total_cost"] for usage in run.chats["c"].cost.values()] == [2, 0]
+    async def as_expected():
+        stored = await store.load("r")
+        return [chat.status for chat in stored.chats.values()] == expected and stored.chats["c"].messages[2:] and stored
+
+    cache, expected = Cache.in_memory(), ["done", "failed", "running", "waiting", "running", "pending"]
+    await run("other.db", Meter(costing(2)).chat("so far", cache=cache))
+    queue = [Meter().chat(chat_id="a"), Meter(then=refusal()).chat(chat_id="b")]
+    queue.append(Meter(then=Gate()).chat("so far", chat_id="c", cache=cache, max_turns=2))
+    queue += [asking(chat_id="d"), Meter(refusal(), Gate()).chat(chat_id="e"), saying(chat_id="f", prerequisites=["d"])]
+    async with Runtime({"f": queue}, store, on_error="continue", drain_timeout=0) as runtime:
+        started = await runtime.start("f", run_id="r")
+        expected[4] = "failed"
+        first = await eventually(as_expected)
+        await started.cancel()
+        await started.resume()
+        expected[4] = "running"
+        stored = await eventually(as_expected)
+    a, _, c, _, e, f = stored.chats.values()
+    assert list(stored.results) == ["a", "b"] and a.started_at <= a.ended_at
+    assert (e.started_at, e.ended_at, f.started_at, f.ended_at) == (first.chats["e"].started_at, None, None, None)
+    assert [event.message["content"] for event in c.messages] == ["so far", "ok", ""]
+    assert [usage["total_cost"] for usage in stored.cost.values()] == [3, 1]
+    assert [usage["total_cost"] for usage in c.cost.values()] == [2, 0]
     assert (await store.load("r")).chats["c"].status == "interrupted"
 
 
 async def test_a_call_in_doubt_gets_a_result_or_a_retry_once(store):
-    async with running(store, status="failed") as log:
-        log.post(effect("a", "started"), effect("b", "started"))
-        await log.flush()
-        with pytest.raises(RunBusy):
-            await store.resolve_tool("r", "a", retry=True)
-    assert (await store.load("r")).in_doubt[0] == CallInDoubt("a", 1, "order", '{"item": "ink"}')
+    async def order(item: str) -> str:
+        """Order it."""
+        ordered.append(item)
+        if len(ordered) <= 2:
+            await asyncio.Event().wait()
+        return "ordered"
+
+    async def note(event):
+        if event.type == "tool_started":
+            call_ids.append(event.call_id)
+
+    ordered, call_ids, queue = [], [], []
+    for item in ("ink", "pen"):
+        user, bot = plain("user"), Meter(tool_calls(("order", {"item": item}))).agent()
+        register_function(order, caller=bot, executor=user, description="Order it.")
+        queue.append(entry(user, bot, chat_id=item, max_turns=2))
+    first = asyncio.create_task(run(store, *queue, on_event=note))
+    await eventually(lambda: len(ordered) == len(call_ids) == 2)
+    with pytest.raises(RunBusy):
+        await store.resolve_tool("r", call_ids[0], retry=True)
+    first.cancel()
+    await asyncio.wait([first])
+    ink, pen = sorted((await store.load("r")).in_doubt, key=lambda call: call.chat_id)
+    assert (ink.chat_id, ink.tool, json.loads(ink.arguments)) == ("ink", "order", {"item": "ink"})
     for wrong in ({}, {"result": "x", "retry": True}, {"result": 5}):
         with pytest.raises(ConfigError, match="result"):
-            await store.resolve_tool("r", "a", **wrong)
-    await store.resolve_tool("r", "a", result="")
-    await store.resolve_tool("r", "b", retry=True)
+            await store.resolve_tool("r", ink.call_id, **wrong)
+    await store.resolve_tool("r", ink.call_id, result="")
+    await store.resolve_tool("r", pen.call_id, retry=True)
     with pytest.raises(RunNotFound, match="in doubt"):
-        await store.resolve_tool("r", "a", retry=True)
-    assert (await control.recorded(store, "r", None, 1)).effects == [effect("a", value=""), effect("b", "retry")]
+        await store.resolve_tool("r", ink.call_id, retry=True)
+    results = await run(store, *queue)
+    assert ([result.chat_history[2]["content"] for result in results.values()], ordered[2:]) == (
+        ["", "ordered"],
+        ["pen"],
+    )
 
 
 async def test_delete_leaves_nothing_of_a_run_and_refuses_a_running_one(store, where):
-    history = Turn(1, 0, {("a", "b"): [{"content": "private"}]})
-    async with running(store, session="s") as log:
-        log.post(said("private"), effect(), charge("a"), *ended(1), history)
-        await log.ask(question())
+    gate = Gate()
+    async with Runtime({"f": [Meter(gate).chat("private", chat_id=1), asking(chat_id=2)]}, store) as runtime:
+        started = await runtime.start("f", run_id="r", session="s")
+        [question] = await eventually(started.questions)
         with pytest.raises(RunBusy):
             await store.delete("r")
+        gate.open.set()
+        await started.answer(question.id, "yes")
+        await started.result()
     await finished(store, "next", session="s")
     await store.delete("r")
-    assert sql(where, "SELECT count(*) FROM sessions") == [(1,)]
+    assert [message["content"] for message in await store.session_messages("s")] == ["hi"]
     await store.delete("next")
     for table in ("runs", "specs", "progress", "events", "effects", "results", "questions", "charges", "sessions"):
         assert sql(where, f"SELECT * FROM {table}") == []
@@ -112,18 +159,20 @@ async def test_delete_leaves_nothing_of_a_run_and_refuses_a_running_one(store, w
 
 
 async def test_prune_takes_old_done_runs_unless_told_otherwise(store, where, monkeypatch):
-    monkeypatch.setattr("agentflow._store.store._PRUNED_AT_ONCE", 2)
-    for run_id, status in (("a", "done"), ("b", "done"), ("c", "done"), ("failed", "failed"), ("crashed", None)):
-        await finished(store, run_id, status=status)
+    set_limits(monkeypatch, _PRUNED_AT_ONCE=2)
+    for run_id in "abc":
+        await finished(store, run_id)
+    await failed(store, "failed")
     await finished(store, "tenant", scope="acme")
-    await control.create(store, spec("queued"))
-    sql(where, "UPDATE progress SET updated_at = updated_at - 7200")
-    await finished(store, "fresh")
+    async with busy(store) as runtime:
+        await runtime.start("f", run_id="queued")
     hour = timedelta(hours=1)
-    async with running(store, "c"):
-        assert await store.prune(older_than=hour, scope=None) == 2
-    assert await store.prune(older_than=hour, status=["failed", "crashed"]) == 2
-    assert await ids(store) == ["fresh", "queued", "tenant", "c"]
+    async with at_work(store, "live"):
+        sql(where, "UPDATE progress SET updated_at = updated_at - 7200")
+        await finished(store, "fresh")
+        assert await store.prune(older_than=hour, scope=None) == 3
+        assert await store.prune(older_than=hour, status=["failed", "crashed"]) == 2
+    assert await ids(store) == ["fresh", "live", "queued", "tenant"]
     for wrong in ({"older_than": 5}, {"older_than": hour, "status": "running"}):
         with pytest.raises(ConfigError):
             await store.prune(**wrong)
@@ -157,5 +206,5 @@ def test_what_names_no_store_is_refused(wrong):
 
 
 def test_the_drivers_are_imported_only_when_a_store_opens():
-    code = "import sys, agentflow._store as s; s.Store('x'); print({'aiosqlite', 'psycopg'} & set(sys.modules))"
+    code = "import sys, agentflow; agentflow.Store('x'); print({'aiosqlite', 'psycopg'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=Path(__file__).parents[2]) == "set()\n"

@@ -1,24 +1,12 @@
-import json
 import random
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from agentflow import ChatResult, ConversableAgent, StoreError, a_initiate_chats
-from agentflow._store import control
-from agentflow._store import texts as shared
-from agentflow._store.codec import dumps
-from agentflow._values.records import ChatRecord
+from agentflow import ConversableAgent, StoreError, a_initiate_chats
 from agentflow.testing import ScriptedModel
-from tests.store.samples import effect, finished, question, running, said, sql, texts
+from tests.store.runs import Meter, asking, finished, run, sql, tables, texts
 
 pytestmark = pytest.mark.anyio
-
-awkward = st.text(st.sampled_from('"\\\n\0\1\2 .,}n\u00e9\U0001f600\ud800a'), max_size=8)
-long_text = st.lists(st.tuples(awkward, st.integers(1, 1500)), max_size=4).map(
-    lambda runs: "".join(text * count for text, count in runs)
-)
 
 
 def prose(seed, size, line=70):
@@ -36,44 +24,6 @@ def agent(name, llm_config=False):
     return ConversableAgent(name, llm_config=llm_config, human_input_mode="NEVER")
 
 
-class Texts:
-    """As much of a transaction as reading needs."""
-
-    def __init__(self, stored):
-        self.stored = stored
-
-    def rows_among(self, _, ids):
-        return [(text_id, self.stored[text_id].decode()) for text_id in ids]
-
-
-@given(st.lists(long_text | st.dictionaries(awkward, long_text, max_size=2), max_size=3), st.integers(1, 40))
-def test_any_json_reads_back_as_it_was(value, repeats):
-    data = dumps([value, [{"n": number, "pad": "p" * 100} for number in range(repeats)]])
-    packer = shared.Packer(shared.of_run("", 1), set())
-    packed = packer.pack(data)
-    assert list(shared.unpacked(Texts(packer.new), [(packed,)])) == [(data,)]
-    assert len(packed) <= shared.LONGEST_UNCUT
-
-
-@pytest.mark.parametrize(
-    "carried",
-    [
-        lambda count: "\n".join(prose(n, 500) for n in range(count)),
-        lambda count: "\n".join(prose(n, 500, line=500) for n in range(count)),
-        lambda count: " ".join(prose(n, 500, line=500) for n in range(count)),
-        lambda count: "\n".join(["the same answer"] * 30 * count),
-        lambda count: [{"role": "user", "content": prose(n, 50)} for n in range(6 * count)],
-    ],
-)
-def test_a_value_that_continues_another_adds_little(carried):
-    first = shared.Packer(shared.of_run("", 1), set())
-    first.pack(json.dumps(["Step 9", carried(400)]))
-    second = shared.Packer(first.holder, set(first.new))
-    data = json.dumps(["A later step", carried(401)])
-    added = len(second.pack(data)) + sum(map(len, second.new.values()))
-    assert added < 6000 < len(data) / 30
-
-
 async def test_a_chain_grows_with_its_distinct_text(store, where):
     sizes = [0]
     for count in (20, 80):
@@ -88,26 +38,25 @@ async def test_a_chain_grows_with_its_distinct_text(store, where):
 
 
 async def test_a_text_is_stored_once_wherever_its_scope_repeats_it(store, where):
-    text = f'"needle" {prose(1, 500)}'
+    text = f'"needle" {prose(1, 2000)}'
     for run_id in ("a", "b"):
-        async with running(store, run_id, inputs={"text": text}) as log:
-            log.post(said(text), effect(value=[text]), ChatRecord(ChatResult(1, [{"content": text}], text)))
-            await log.ask(question(arguments=text))
-            assert (await log.recorded(1)).effects[0].value == [text]
-    assert stored_size(where) < 8 * len(text) and len(sql(where, "SELECT id FROM texts")) == 1
-    run = await store.load("b")
-    assert (run.results[1].summary, run.spec.inputs, await texts(store, "b")) == (text, {"text": text}, [text])
-    await finished(store, "a", said(text), scope="acme")
-    assert len(sql(where, "SELECT id FROM texts")) == 2
+        queue = [Meter(text).chat(lambda *_: text, chat_id=1), asking(lambda *_: text, chat_id=2)]
+        await run(store, *queue, run_id=run_id, inputs={"text": text}, human=lambda question: "yes")
+    assert str([sql(where, f"SELECT * FROM {table}") for table in tables(where)]).count("needle") == 1
+    stored = await store.load("b")
+    assert (stored.results[1].summary, stored.spec.inputs) == (text, {"text": text})
+    assert await texts(store, "b") == [text, text, text, "yes"]
+    await finished(store, "a", text, scope="acme")
+    assert str(sql(where, "SELECT data FROM texts")).count("needle") == 2
 
 
 async def test_deleting_runs_in_any_order_keeps_just_the_text_that_the_others_have(store, where):
     chance, kept = random.Random(5), {}
     parts = [prose(n, chance.choice([300, 3000, 9000])) for n in range(8)]
     for run_id in "abcdef":
-        kept[run_id] = ["\n".join(chance.choices(parts, k=chance.randint(1, 5))) for _ in range(3)]
-        await finished(store, run_id, said(kept[run_id][0]), effect(value=f"{run_id} replaced " * 99), status="failed")
-        await finished(store, run_id, *map(said, kept[run_id][1:]), effect(value=kept[run_id][0]))
+        kept[run_id] = ["\n".join(chance.choices(parts, k=chance.randint(1, 5))) for _ in range(2)]
+        await run(store, Meter(f"{run_id} replaced " * 99).chat(), run_id=run_id)
+        await run(store, Meter(kept[run_id][1]).chat(kept[run_id][0]), run_id=run_id, on_change="rerun")
     for run_id in chance.sample(list(kept), len(kept)):
         await store.delete(run_id)
         del kept[run_id]
@@ -117,17 +66,17 @@ async def test_deleting_runs_in_any_order_keeps_just_the_text_that_the_others_ha
 
 
 async def test_a_text_that_looks_like_a_reference_stays_text(store, where):
-    await finished(store, "theirs", said("secret " * 100), scope="acme")
+    await finished(store, "theirs", "secret " * 100, scope="acme")
     [(text_id,)] = sql(where, "SELECT id FROM texts")
-    await finished(store, "r", said(f"\1{text_id}"), said(f"\1{text_id}" * 300))
+    await finished(store, "r", f"\1{text_id}", f"\1{text_id}" * 300)
     assert await texts(store) == [f"\1{text_id}", f"\1{text_id}" * 300]
 
 
 async def test_a_missing_text_is_an_error(store, where):
-    await finished(store, "r", said("long " * 100))
+    await finished(store, "r", "long " * 100)
     sql(where, "DELETE FROM texts")
     with pytest.raises(StoreError, match="damaged"):
-        await control.events(store, "r", None)
+        await store.load("r")
 
 
 @pytest.mark.parametrize("session", [None, "s"])

@@ -3,16 +3,21 @@
 import asyncio
 import random
 import threading
+import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
+from urllib.parse import quote
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from agentflow import Budget, BudgetExceeded, RunBusy, Store
-from agentflow._store import claim_run, control, copy_store, notices, runs
+from agentflow import Budget, BudgetExceeded, ConfigError, RunBusy, Store
+from agentflow._store import claim_run, control, copy_store, copying, notices, runs
 from agentflow._store import postgres as driver
-from tests.store.samples import ONE_DOLLAR, charge, finished, running, said, spec, sql, texts
+from tests.store.runs import sql
+from tests.store.samples import ONE_DOLLAR, charge, finished, running, said, spec, texts
 
 pytestmark = pytest.mark.anyio
 
@@ -134,3 +139,39 @@ async def test_events_and_cancels_come_by_notice_or_else_by_the_slow_poll(stores
         await control.cancel(stores[1], "r", None)
         with pytest.raises(Exception, match="was cancelled"):
             await log.keep_alive()
+
+
+async def test_a_copy_waits_for_a_slow_source(stores, monkeypatch):
+    pages = copying._pages
+
+    def slow(tx):
+        time.sleep(3)
+        yield from pages(tx)
+
+    await finished(Store("source.db"))
+    monkeypatch.setattr(driver, "FROZEN_SECONDS", 2)
+    monkeypatch.setattr(copying, "_pages", slow)
+    assert await copy_store("source.db", stores[0]) == 1
+
+
+@given(
+    st.text("@/:?&=%#[], x", max_size=6),
+    st.sampled_from(["u:{}@127.0.0.1:5/d", "u@127.0.0.1/d?password={}", "127.0.0.1?password={}", "u:{}/d"]),
+)
+def test_a_password_that_was_not_escaped_is_hidden_and_never_taken_for_an_address(middle, shape):
+    url = "postgresql://" + shape.format(f"secret{middle}secret")
+    name = str(Store(url))
+    try:
+        settings = driver._parsed(url, name)
+    except ConfigError as error:
+        settings = {"error": str(error)}
+    settings.pop("password", None)
+    assert "@" not in shape or "secret" not in f"{name} {settings}"
+    assert "@" in middle or "secret" not in f"{name} {settings}"
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1))
+def test_any_escaped_password_is_accepted(password):
+    url = f"postgresql://u:{quote(password, safe='')}@127.0.0.1:5,[::1]:6/d?sslmode=require"
+    assert str(Store(url)) == "postgresql://127.0.0.1:5,[::1]:6/d"
+    assert driver._parsed(url, str(Store(url)))["password"] == password

@@ -10,6 +10,11 @@ MODULES = {
     "_models.config": ["TIMEOUT"],
     "_models.response": ["ERROR_BODY_SECONDS", "LINGER_SECONDS", "STALE_SECONDS"],
     "_models.retry": ["backoff"],
+    "_store.owners": ["LEASE_SECONDS"],
+    "_store.postgres": ["OUTAGE_PATIENCE", "SILENCE_SECONDS", "UNANSWERED_SECONDS", "FROZEN_SECONDS", "_REST_SECONDS"],
+    "_store.sessions": ["MOST_ROWS_READ"],
+    "_store.sqlite": ["LOCK_PATIENCE", "UNCHECKED_SECONDS"],
+    "_store.store": ["ERASING_PATIENCE", "_PRUNED_AT_ONCE"],
 }
 
 
