@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._models.client import PROSE
-from .._models.history import BYTES_PER_TOKEN, INSTRUCTING, estimate
+from .._models.trimming import BYTES_PER_TOKEN, INSTRUCTING, estimate
 from .._replay.journal import digest
 from .._state.context import current
 from .._state.history import NOBODY, Home

@@ -20,10 +20,10 @@ from .._values.secrets import scrub
 from .._values.usage import Usage
 from .config import CLIENT_KEYS, CustomTarget, own_limit
 from .failures import FINISHES, Failure, failure_of_finish, from_status
-from .history import estimate
 from .prices import extra_tokens
 from .rate_limit import Permit
 from .retry import AskAgain, Call
+from .trimming import estimate
 
 PROVIDER = "custom"
 FRAMING_TOKENS = 64

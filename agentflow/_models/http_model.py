@@ -11,7 +11,7 @@ from .._values.errors import ModelError, ModelTimeout
 from .._values.usage import Usage
 from .config import Target
 from .failures import Failure
-from .history import History, estimate
+from .history import History
 from .learned_quirks import StreamEnds, cut_prompt, mended, quirks_for
 from .prices import Price, extra_tokens, price_of, warn_unpriced
 from .providers import APIS, Answer, Api, Collector, messages
@@ -20,6 +20,7 @@ from .rate_limit import Permit
 from .request import TOKENS_PER_USE, draft_for, limit_uses, most_uses, warn_once
 from .response import Exchange, has_own_timeout
 from .retry import Call, Paused
+from .trimming import estimate
 
 MAX_PAUSES = 20
 FRAMING_TOKENS = 64

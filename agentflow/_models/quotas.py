@@ -156,9 +156,8 @@ class LearnedRate:
     back. Where a refusal may have cost time in one of these ways, the rate is held for a while before it is raised.
     """
 
-    """Begins at a first refusal, before which the server took `burst` calls within a second or so."""
-
     def __init__(self, burst: int, refused_at: float, pause: float) -> None:
+        """Begins at a first refusal, before which the server took `burst` calls within a second or so."""
         self._burst = burst or int(FIRST_RATE)
         self.per_second = max(FIRST_RATE, self._one_burst_in(pause))
         self._sent: deque[float] = deque(maxlen=REMEMBERED_CALLS)

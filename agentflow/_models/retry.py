@@ -18,8 +18,10 @@ from .._values.messages import has_substance
 from .._values.usage import Usage
 from .config import BaseTarget
 from .failures import Failure
-from .history import estimate, trimmed
-from .rate_limit import LONGEST_WAIT, Permit, backoff, is_rate_limit, pace_of
+from .gate import LONGEST_WAIT
+from .pace import backoff, is_rate_limit, pace_of
+from .rate_limit import Permit
+from .trimming import estimate, trimmed
 
 MAX_TRIMS = 8
 MAX_EXCUSED_REFUSALS = 50

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from agentflow import ModelError, ModelUnavailable, OpenAIWrapper
-from agentflow._models import rate_limit
+from agentflow._models import gate, pace, rate_limit
 from tests.models.calling import (
     HI,
     as_llm_config,
@@ -87,9 +87,10 @@ def run(monkeypatch):
     with pytest.raises(LookupError):  # The first call imports in a thread, during which the clock would jump.
         asyncio.run(create(Server().config(http_client=httpx.MockTransport(refuse))))
     with asyncio.Runner(loop_factory=JumpingLoop) as runner:
-        monkeypatch.setattr(rate_limit, "monotonic", runner.get_loop().time)
-        monkeypatch.setattr(rate_limit, "_gates", {})
-        monkeypatch.setattr(rate_limit, "random", random.Random(0))
+        for module in (gate, pace, rate_limit):
+            monkeypatch.setattr(module, "monotonic", runner.get_loop().time)
+        monkeypatch.setattr(gate, "_gates", {})
+        monkeypatch.setattr(pace, "random", random.Random(0))
         yield runner.run
 
 
@@ -202,7 +203,7 @@ def test_calls_that_a_429_overtakes_are_not_sent_and_use_no_retry(run):
 def test_a_429_stops_a_burst_however_quickly_its_calls_start(run):
     server = Server(rate=100, burst=100, headers={"retry-after": "1"})
     assert run(chats(server.config(), 500)) == [None] * 500
-    assert len([moment for moment in server.refused if moment < 1]) <= 0.02 * rate_limit.OPENING_RATE + 1
+    assert len([moment for moment in server.refused if moment < 1]) <= 0.02 * pace.OPENING_RATE + 1
 
 
 def test_only_the_first_large_burst_waits_and_only_for_a_moment(run):
