@@ -11,7 +11,8 @@ from .._queue.entry import Entry
 from .._queue.participant import Participant, own_method
 from .._state.context import current, transcript
 from .._values.errors import InvalidCarryOverType
-from .._values.messages import copied, with_parts
+from .._values.files import with_parts
+from .._values.messages import copied
 from .._values.results import ChatResult
 from .callbacks import call_user, invoke
 from .changes import pinned_opening

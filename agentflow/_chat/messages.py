@@ -17,8 +17,8 @@ from .._state.context import Chat, ChatContext, current, link, transcript
 from .._values.calls import BUILT_IN_CALLS, TRUNCATED
 from .._values.errors import ConfigError
 from .._values.events import MessageSent
-from .._values.files import FILES
-from .._values.messages import Message, as_message, copied, text_of, with_parts
+from .._values.files import FILES, as_message, with_parts
+from .._values.messages import Message, copied, text_of
 from .._values.results import ChatResult
 from .callbacks import call_user, invoke
 from .hooks import _process_message_before_send

@@ -19,7 +19,8 @@ from .._state.context import current, link
 from .._state.settings import Client
 from .._values.calls import BUILT_IN_CALLS, CUT_OFF, NATIVE, TRUNCATED, ModelReply, ModelRequest
 from .._values.errors import ConfigError, InvalidOutput, ModelError
-from .._values.messages import Message, as_message, copied, has_substance, text_of
+from .._values.files import as_message
+from .._values.messages import Message, copied, has_substance, text_of
 from .._values.secrets import scrub
 from . import format1_texts
 from .callbacks import call_user

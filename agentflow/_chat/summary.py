@@ -11,7 +11,8 @@ from .._queue.participant import Participant, author_among
 from .._state.context import current, transcript
 from .._values.answers import STOP_WORD, without_stop_word, without_thoughts
 from .._values.errors import ConfigAssertion
-from .._values.messages import Message, as_message, text_of
+from .._values.files import as_message
+from .._values.messages import Message, text_of
 from . import format1_texts
 from .callbacks import call_user, invoke
 from .model_reply import _generate_oai_reply_from_client, looking_back, rejected, typed_reply

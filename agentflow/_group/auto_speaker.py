@@ -14,7 +14,8 @@ from .._chat.model_reply import _generate_oai_reply_from_client
 from .._queue.participant import own_method
 from .._state.context import current
 from .._values.answers import without_thoughts
-from .._values.messages import Message, as_message, text_of
+from .._values.files import as_message
+from .._values.messages import Message, text_of
 from .protocol import Group, Manager
 
 # AutoGen's names for the two sides, which transforms and proxies may look for.

@@ -13,8 +13,8 @@ from typing import Any, Literal, TypedDict, get_origin
 
 from .._values.budget import Budget
 from .._values.errors import ConfigAssertion, ConfigError, InvalidCarryOverType
-from .._values.files import File, file_from, is_file_part
-from .._values.messages import copied, with_parts
+from .._values.files import File, file_from, is_file_part, with_parts
+from .._values.messages import copied
 from .._values.results import ChatId, ChatResult
 from .._values.spelling import Keys, suggestion
 from .options import OPTION_NAMES, Options

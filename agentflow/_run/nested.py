@@ -14,7 +14,8 @@ from .._queue.plan import Plan, Queue, check_models, make_plan
 from .._queue.scheduler import Scheduler, Suspended
 from .._state.context import current
 from .._values.errors import ConfigError
-from .._values.messages import Message, copied, text_of, with_parts
+from .._values.files import with_parts
+from .._values.messages import Message, copied, text_of
 from .._values.results import ChatId, ChatResult
 from .chat_task import QueuePass
 

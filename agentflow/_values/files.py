@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from pydantic_core import core_schema
 
 from .errors import ConfigError
+from .messages import Message
 
 LARGEST_FILE = 20_000_000
 PART_TYPES = ("image_url", "file", "input_audio")
@@ -133,6 +134,26 @@ def files_in(message: dict[str, Any]) -> list[File]:
         with suppress(ConfigError):
             files.append(file_from(part))
     return files
+
+
+def as_message(message: Any) -> Message:
+    if isinstance(message, str):
+        return {"content": message}
+    message = with_parts(message)
+    return message if isinstance(message, dict) else dict(message)
+
+
+def with_parts(message: Any) -> Any:
+    """A list or a `File` as a message of plain content parts. Any other message stays as it is."""
+    if isinstance(message, File):
+        message = [message]
+    if isinstance(message, list):
+        return {"content": content_of(message)}
+    if isinstance(message, dict):
+        content = message.get("content")
+        if isinstance(content, File) or (type(content) is list and any(isinstance(part, File) for part in content)):
+            return message | with_parts(content)
+    return message
 
 
 def content_of(items: list[Any]) -> list[Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from .answers import without_thoughts
-from .files import File, content_of
 
 Message = dict[str, Any]
 T = TypeVar("T")
@@ -24,26 +23,6 @@ def copied(value: T) -> T:
     elif type(value) is set:
         made = set(made)
     return made  # type: ignore[no-any-return]
-
-
-def as_message(message: Any) -> Message:
-    if isinstance(message, str):
-        return {"content": message}
-    message = with_parts(message)
-    return message if isinstance(message, dict) else dict(message)
-
-
-def with_parts(message: Any) -> Any:
-    """A list or a `File` as a message of plain content parts. Any other message stays as it is."""
-    if isinstance(message, File):
-        message = [message]
-    if isinstance(message, list):
-        return {"content": content_of(message)}
-    if isinstance(message, dict):
-        content = message.get("content")
-        if isinstance(content, File) or (type(content) is list and any(isinstance(part, File) for part in content)):
-            return message | with_parts(content)
-    return message
 
 
 def has_substance(message: Message) -> bool:

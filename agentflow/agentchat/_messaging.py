@@ -10,7 +10,8 @@ from .._chat.callbacks import call_user
 from .._queue.participant import own_method, stock_methods
 from .._run.api import awaited, blocking
 from .._values.errors import ConfigAssertion, InvalidCarryOverType
-from .._values.messages import Message, as_message
+from .._values.files import as_message
+from .._values.messages import Message
 from ._state import AgentState
 from .agent import Agent
 

@@ -132,7 +132,8 @@ def variables_of(agent: Any) -> ContextVariables:
     own: ContextVariables | None = getattr(agent, "_own_variables", None)
     for swarm in swarms_here():
         if not own or swarm.has(agent):
-            return swarm.variables
+            shared: ContextVariables = swarm.variables
+            return shared
     chat = owning_chat()
     if chat is not None and (chat.run.has_private_history or KEY in chat.settings.read(STATE).state):
         values = chat.settings.own(STATE).state.setdefault(KEY, {})

@@ -13,7 +13,8 @@ from ..._chat.callbacks import call_method, invoke
 from ..._queue.output_type import output_type_for
 from ..._queue.participant import stock_methods
 from ..._values.errors import ConfigError, InvalidOutput
-from ..._values.messages import Message, as_message, text_of
+from ..._values.files import as_message
+from ..._values.messages import Message, text_of
 from ...oai.client import OpenAIWrapper
 from .targets._base import TransitionTarget
 
