@@ -13,15 +13,16 @@ import anyio
 from .._concurrency.bridge import call, is_async
 from .._console.iostream import IOStream
 from .._queue.participant import Participant
-from .._state.context import current
+from .._state.context import Chat, current
 from .._state.questions import POLL_SECONDS
 from .._values.approvals import HOW_TO_ANSWER, approves, clear_answer
 from .._values.errors import ConfigError, InputUnavailable
 from .._values.events import Question, QuestionAnswered, QuestionAsked
-from .._values.messages import copied
+from .._values.messages import Message, copied
 from .._values.records import RunLog
 from .._values.usage import Tally
 from .callbacks import call_user, override
+from .changes import Cast
 from .effect import Step, perform
 
 MOST_UNCLEAR_ANSWERS = 5
@@ -84,7 +85,7 @@ async def _ask(agent: Participant, prompt: str, request: dict[str, Any], details
             id=f"{step.key}-{step.failures}" if step.failures else step.key,
             chat_id=chat.id,
             prompt=prompt,
-            messages=copied(chat.recent),
+            messages=_with_roles(chat),
             agent=agent.name,
             **details,
         )
@@ -94,6 +95,16 @@ async def _ask(agent: Participant, prompt: str, request: dict[str, Any], details
 
     answer: str = await perform("human", agent.name, request, work)
     return answer
+
+
+def _with_roles(chat: Chat) -> list[Message]:
+    """Each speaker keeps its own words as the assistant's. A person who reads them takes only a model's for that."""
+    agents, messages = Cast(chat.entry).agents, copied(chat.recent)
+    for message in messages:
+        settings = getattr(agents.get(message.get("name", "")), "_seen_settings", None)
+        if message.get("role") == "assistant" and settings is not None and settings.client is None:
+            message["role"] = "user"
+    return messages
 
 
 async def _answer(question: Question, step: Step) -> str:

@@ -23,7 +23,7 @@ class Question(_Model):
     chat_id: ChatId | None
     prompt: str
     messages: list[Message] = Field(default_factory=list)
-    """The end of the conversation that led to it."""
+    """The end of the conversation that led to it. An agent with no model has the role `user`."""
     agent: str = ""
     kind: Literal["input", "approval"] = "input"
     tool: str | None = None

@@ -20,11 +20,12 @@ from .._values.events import Question
 from . import _protocols as protocols
 from ._access import Dependency, NoScope, require_approver, tenant_dependency
 from ._lifespan import lifespan
+from ._only_chat import returns_its_only_chat
 from ._protocols import AgUiRequest, AiSdkRequest, CompletionRequest
 from ._refusals import guarded_route
 from ._routes import check_router_options
 from ._stream import EventStream, OnDisconnect, logger
-from ._turn import Turn, Writer, returns_its_only_chat
+from ._turn import Turn, Writer
 
 
 def chat_router(

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import ast
-import inspect
-import textwrap
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +20,6 @@ from ._bodies import public_error
 
 TOOL_FAILED = "The tool failed."
 """An exception's own text is for the model and the log."""
-_CHAT_CALLS = ("ask", "a_ask", "initiate_group_chat", "a_initiate_group_chat")
 
 
 @dataclass(frozen=True, slots=True)
@@ -266,26 +262,3 @@ def _as_text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     return to_json(value, by_alias=True).decode()
-
-
-def returns_its_only_chat(function: Callable[..., Any]) -> bool:
-    """Whether the function does nothing but start one chat and return its summary.
-
-    Only then is it certain, before the chat has ended, that its words are the answer.
-    """
-    try:
-        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    except (OSError, TypeError, SyntaxError):
-        return False
-    if not isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef):
-        return False
-    *before, last = definition.body
-    before = before[ast.get_docstring(definition) is not None :]
-    if not (isinstance(last, ast.Return) and isinstance(last.value, ast.Attribute) and last.value.attr == "summary"):
-        return False
-    if len(before) > 1 or not all(isinstance(statement, ast.Assign) for statement in before):
-        return False
-    calls = [node.func for statement in definition.body for node in ast.walk(statement) if isinstance(node, ast.Call)]
-    names = [ast.unparse(call).rpartition(".")[2] for call in calls]
-    names = [name for name in names if not name[0].isupper()]  # Such as a pattern's class, which starts no chat.
-    return len(names) == 1 and names[0] in _CHAT_CALLS

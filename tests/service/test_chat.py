@@ -4,6 +4,8 @@ import asyncio
 import json
 import signal
 from contextlib import asynccontextmanager, suppress
+from functools import wraps
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -18,8 +20,10 @@ from agentflow.agentchat.group import AgentTarget, OnCondition, StringLLMConditi
 from agentflow.agentchat.group.guardrails import RegexGuardrail
 from agentflow.agentchat.group.patterns import DefaultPattern
 from agentflow.fastapi import NO_SCOPE, chat_router
+from agentflow.fastapi._only_chat import returns_its_only_chat
 from agentflow.fastapi._protocols import AgUiRequest, AiSdkRequest, CompletionRequest
 from agentflow.fastapi._turn import _answer_in, _settled
+from tests.durability.test_later_turns import everything_in
 from tests.service.chat_server import PNG, asking, breaking_model, serving
 from tests.support.lab import eventually, tool_calls
 
@@ -169,6 +173,53 @@ async def test_what_middleware_takes_out_of_a_reply_is_not_streamed(lab):
         assert "".join(await pieces(client)) == "The code is [hidden]."
 
 
+def test_a_flow_streams_unasked_only_if_its_chats_words_are_certain_to_be_its_value(lab):
+    bot, other = lab.bot("bot"), SimpleNamespace(a_ask=lambda message: None, summary="")
+
+    class Redacted(SimpleNamespace):
+        pass
+
+    async def direct(message):
+        """It has a docstring."""
+        return (await bot.a_ask(message)).summary
+
+    async def swarm(message):
+        result, _, _ = await a_initiate_group_chat(DefaultPattern(bot, [bot]), message)
+        return result.summary
+
+    async def namesake(message):
+        return (await other.a_ask(message)).summary
+
+    async def wrapped(message):
+        return Redacted(result=await bot.a_ask(message)).summary
+
+    async def dropped(message):
+        _ = await bot.a_ask(message)
+        return other.summary
+
+    async def prepared(message):
+        return (await bot.a_ask(Redacted(text=message))).summary
+
+    @wraps(direct)
+    async def decorated(message):
+        return (await direct(message)).upper()
+
+    flows = [direct, swarm, namesake, wrapped, dropped, prepared, decorated, lambda message: bot.ask(message).summary]
+    assert [function for function in flows if returns_its_only_chat(function)] == [direct, swarm]
+
+
+async def test_a_history_that_is_sent_again_is_not_stored_again(lab):
+    history = [{"role": ("user", "assistant")[n % 2], "content": f"Message {n**9}. " * 6} for n in range(1000)]
+    async with client_of(asking(lab.bot("bot", lambda _: "Yes."))) as client:
+        sizes = []
+        for number in range(5):
+            history.append(user(f"Question {number}."))
+            await client.web.post("/v1/chat/completions", json={"model": "support", "messages": history})
+            history.append({"role": "assistant", "content": "Yes."})
+            sizes.append(len(everything_in("runs.db")))
+    assert len(lab.requests["bot"][-1]["messages"]) == 1010 and (sizes[-1] - sizes[0]) / 4 < len(str(history)) / 10
+
+
 async def test_a_chat_inside_a_tool_is_not_the_answer(lab):
     expert = lab.bot("expert", "Internal advice.")
 
@@ -270,6 +321,21 @@ async def test_a_message_is_not_lost_to_a_closed_question_and_a_cancelled_turn_a
         asked = (await send("b"))[-2]
         await (await client.runtime.get(asked["approvalId"].partition(":")[0], scope="kim")).cancel()
         assert (await send("b"))[-2] == asked
+
+
+@pytest.mark.parametrize("is_swarm", [False, True])
+async def test_an_approval_shows_the_customer_as_the_user(lab, is_swarm):
+    bot = lab.bot("bot", tool_calls(("refund", {})))
+    guarded_refund(bot)
+
+    @flow
+    async def swarm(message: str) -> str:
+        return (await a_initiate_group_chat(DefaultPattern(bot, [bot]), message))[0].summary
+
+    async with client_of(swarm if is_swarm else asking(bot)) as client:
+        answer = await complete(client, user("Refund it."))
+        [question] = await (await client.runtime.get(answer.id.removeprefix("chatcmpl-"), scope="kim")).questions()
+    assert [(m["role"], m["content"]) for m in question.messages] == [("user", "Refund it."), ("assistant", None)]
 
 
 KEYS = st.sampled_from(["type", "text", "url", "source", "value", "mimeType", "file", "file_data", "image_url"])
