@@ -119,6 +119,7 @@ class Log:
         self._failure_is_known = False
         self._said: dict[ChatId | None, set[str]] = {}
         """The stored texts of each unfinished chat, which its result need not repeat."""
+        self._session: Histories | None
         self._session, self._session_rows = taken.session or (None, 0)
         self._is_behind = taken.is_behind
 
