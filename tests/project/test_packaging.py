@@ -1,6 +1,8 @@
 """The package as users get it: installed outside the checkout, with no extras."""
 
-import json
+import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -8,20 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.project.test_docs import blocks
 from tests.support.programs import need
 
 ROOT = Path(__file__).parents[2]
-
-QUEUE = """
-from importlib.resources import files
-from agentflow import AssistantAgent, UserProxyAgent
-
-assert files("agentflow").joinpath("py.typed").is_file()
-assert [page for page in files("agentflow._viewer").rglob("*.html")]
-user = UserProxyAgent("user", human_input_mode="NEVER")
-bot = AssistantAgent("bot", llm_config={"model": "bot", "base_url": "URL", "api_key": "k"})
-queue = [{"sender": user, "recipient": bot, "message": "hi", "max_turns": 1}]
-"""
 
 FIRST_USES = {
     "server": "agentflow.fastapi",
@@ -48,6 +40,10 @@ def source(tmp_path):
     return copy
 
 
+def files_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+
+
 def wheel_of(source):
     run(need("uv"), "build", "--python", sys.executable, source)
     return next((source / "dist").glob("*.whl"))
@@ -63,11 +59,27 @@ def git_url_of(source):
 @pytest.mark.build
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("package", [wheel_of, git_url_of])
-def test_it_installs_and_runs_a_queue(package, source, lab, tmp_path):
+def test_it_installs_and_runs_the_readmes_programs(package, source, lab, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     run(need("uv"), "venv", "--python", sys.executable, "env")
     run(need("uv"), "pip", "install", "--python", tmp_path / "env/bin/python", package(source))
-    Path("flow.py").write_text(QUEUE.replace("URL", lab.url))
-    assert "bot(hi)" in json.dumps(json.loads(run("env/bin/agentflow", "run", "flow.py", "--json")))
+    installed = Path(run("env/bin/python", "-c", "import agentflow; print(agentflow.__path__[0], end='')"))
+    assert installed.is_relative_to(tmp_path / "env")
+    assert files_in(installed) == files_in(source / "agentflow")
+
+    lab.config("gpt-5.4-mini", lambda _: "Go ahead.")
+    environment = os.environ | {"OPENAI_API_KEY": "k", "OPENAI_BASE_URL": lab.url}
+    Path("decide.py").write_text(blocks(ROOT / "README.md", "python")[0])
+    for _ in range(2):
+        assert (run("env/bin/python", "decide.py", env=environment), lab.calls) == ("Go ahead.\n", 3)
+
+    Path("examples").mkdir()
+    shutil.copy(ROOT / "examples/autogen_script.py", "examples")
+    execute, resume = re.findall(r"^uv run agentflow (.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    for command in (execute, resume):
+        printed = run("env/bin/agentflow", *shlex.split(command), env=environment)
+        assert (printed.splitlines()[-1], lab.calls) == ("Slogan for green tea: Go ahead.", 6)
+
     for extra, use in FIRST_USES.items():
         ran = subprocess.run(["env/bin/python", "-c", f"import agentflow\n{use}"], capture_output=True, text=True)
         assert f"[{extra}]" in ran.stderr

@@ -24,7 +24,8 @@ export const batch = {
   },
 
   load: ({ id, scope, key, q, show, sort, start }) => request("batch", { id, scope, key, q, show, sort, start }),
-  refreshAfter: ({ run }) => (run.status === "running" ? 3000 : 30_000),
+  /** Each request reads all the rows, so a large batch is asked for less often. */
+  refreshAfter: ({ run }) => Math.max(run.status === "running" ? 3000 : 30_000, run.chat_count),
 
   draw({ run, statuses, inputs, outputs, columns_left_out, rows, paging }) {
     const where = { run: run.run_id, scope: run.scope };
