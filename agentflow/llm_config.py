@@ -58,6 +58,9 @@ class LLMConfig(MutableMapping[str, Any]):
     - `context`, `allow_format_str_template`: AutoGen's templates for a message's content.
     - `hide_tools`: `"if_any_run"` or `"if_all_run"` stops offering tools to a model that would call them for ever.
     - `organization`, `project`: OpenAI's, by default from `OPENAI_ORG_ID` and `OPENAI_PROJECT_ID`.
+
+    `trim` leaves out the oldest turns, then the oldest carryover, then the middle of the longest texts. Its summary is
+    held to 2,000 tokens. If the provider still reports an overflow, the request is cut further, up to eight times.
     """
 
     _values: dict[str, Any]

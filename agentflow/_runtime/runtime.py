@@ -143,6 +143,8 @@ class Runtime:
         """Check the run, store it and return while it goes on. An id that exists joins that run, as it is.
 
         With `rows`, the run is a batch that takes each row as the flow's inputs, and knows it by the column `key`.
+
+        The runs of a session take turns, so a tool that starts a run in its own session must not wait for its result.
         """
         if rows is not None:
             if inputs is not None or session is not None:

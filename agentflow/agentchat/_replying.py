@@ -62,7 +62,11 @@ class Replying(AgentState):
         ignore_async_in_sync_chat: bool = False,
         remove_other_reply_funcs: bool = False,
     ) -> None:
-        """`reply_func(recipient, messages, sender, config)` returns `(final, reply)`, and may be plain or async."""
+        """`reply_func(recipient, messages, sender, config)` returns `(final, reply)`, and may be plain or async.
+
+        The trigger is an agent, a name, a class, a predicate on the sender, or a list of these. A subclass's version of
+        a stock reply function takes effect only once it is registered.
+        """
         if not (isinstance(trigger, str | list) or callable(trigger) or hasattr(trigger, "generate_reply")):
             raise reply.bad_trigger(trigger)
         entries = self._reply_func_list
@@ -92,7 +96,12 @@ class Replying(AgentState):
         use_async: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        """Reply to `trigger` by running these chats. With `use_async`, entries with ids form a graph."""
+        """Reply to `trigger` by running these chats. With `use_async`, entries with ids form a graph.
+
+        A later entry with no message is left out. A callable `message` gets `(recipient, messages, sender, config)`. A
+        first entry with `"carryover_config": {"summary_method": "all"}` is also told the outer chat. The other methods
+        are `"last_msg"`, `"reflection_with_llm"` and a callable `(agent, messages, summary_args)`.
+        """
         own_reply = reply_func_from_nested_chats
         if own_reply != "summary_from_nested_chats" and not callable(own_reply):
             raise ConfigError("`reply_func_from_nested_chats` must be a callable or 'summary_from_nested_chats'.")

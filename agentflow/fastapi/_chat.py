@@ -49,6 +49,10 @@ def chat_router(
     Chat Completions has no approvals, so there a turn that waits ends with `waiting_text`.
 
     The other arguments are those of `router`.
+
+    If a retried call says something else, AG-UI and AI SDK clients get the new text in place of the old, and a Chat
+    Completions stream ends with the error `answer_replaced`. A completion's id is `chatcmpl-` and the run's id. AG-UI
+    refuses a call with the payload `{"approved": false, "reason": "..."}`.
     """
     check_router_options(approver, on_disconnect, keep_alive, max_body_bytes)
     chat = _Chat(runtime, flow, approver, speakers)
