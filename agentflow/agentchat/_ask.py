@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -24,27 +25,30 @@ from .._values.errors import AgentflowError, ConfigError
 from .._values.messages import Message, copied
 from .._values.records import FLOW_ID
 from .._values.results import ChatId, ChatResult
-from ._tooling import executors, guard_of
+from ._tooling import Tooling, executors, guard_of
 from .agent import Agent
-from .conversable_agent import ConversableAgent
 
 _LIMIT = "ask: limit"
 _ONE_CHAT = Graph("chain", [0], [()])
 
 
-class _Asker(ConversableAgent):
-    _only_asks = True
-
-    def __init__(self, agent: ConversableAgent) -> None:
-        super().__init__("asker" if agent.name == "user" else "user", llm_config=False, human_input_mode="NEVER")
-        self.register_reply([Agent, None], _run_tools, remove_other_reply_funcs=True)
+def asker_of(agent: Tooling, agent_class: Callable[..., Any]) -> Tooling:
+    """The stand-in who puts all questions to this agent. It is made on first use."""
+    if "_asker" not in vars(agent):
+        asker = agent_class("asker" if agent.name == "user" else "user", llm_config=False, human_input_mode="NEVER")
+        asker._only_asks = True
+        asker.register_reply([Agent, None], _run_tools, remove_other_reply_funcs=True)
         for function in agent._own_functions:
-            self.register_for_execution(silent_override=True, needs_approval=guard_of(function))(function)
-        executors.discard(self)
+            asker.register_for_execution(silent_override=True, needs_approval=guard_of(function))(function)
+        executors.discard(asker)
+        vars(agent).setdefault("_asker", asker)  # Another thread may have made one meanwhile.
+    known: Tooling = vars(agent)["_asker"]
+    return known
 
 
 async def ask(
-    agent: ConversableAgent,
+    asker: Tooling,
+    agent: Tooling,
     message: Any,
     output_type: Any,
     chat_id: ChatId | None,
@@ -57,7 +61,7 @@ async def ask(
         raise ConfigError(f"A question must be a str, a dict or a list of parts, not {message!r:.80}.")
     if type(max_tool_rounds) is not int or max_tool_rounds < 0:
         raise ConfigError(f"`max_tool_rounds` must be a whole number, not {max_tool_rounds!r:.80}.")
-    asker = vars(agent).get("_asker") or vars(agent).setdefault("_asker", _Asker(agent))
+    asker = vars(agent).get("_asker") or vars(agent).setdefault("_asker", Tooling(agent))
     continues = options.session is not None
     flow = None if options.need_a_run else calling_flow()
     if flow is not None:
@@ -85,7 +89,7 @@ async def ask(
     return result
 
 
-def _begin_with(history: list[Message], memory: Memory, agent: ConversableAgent, asker: _Asker) -> None:
+def _begin_with(history: list[Message], memory: Memory, agent: Tooling, asker: Tooling) -> None:
     for holder, peer in ((agent, asker), (asker, agent)):
         link = memory.link(holder._home, peer)
         if not link.messages:
@@ -96,7 +100,7 @@ def _begin_with(history: list[Message], memory: Memory, agent: ConversableAgent,
                 )
 
 
-async def _run_tools(asker: _Asker, messages: list[Message], sender: Any, config: Any = None) -> Reply:
+async def _run_tools(asker: Tooling, messages: list[Message], sender: Any, config: Any = None) -> Reply:
     chat, last = current().chat, messages[-1]
     if not _calls_tools(last):
         chat.stop_reason = "answer"
@@ -125,7 +129,7 @@ def _calls_tools(message: Message) -> bool:
     return bool(message.get("tool_calls") or message.get("function_call"))
 
 
-def _executor(asker: _Asker, agent: ConversableAgent, call: Message | None) -> ConversableAgent:
+def _executor(asker: Tooling, agent: Tooling, call: Message | None) -> Tooling:
     """The agent that was told to run this tool, whose options and approvals then hold."""
     name = (call or {}).get("name") or ""
     for known in (agent._executor_of.get(name), agent):
@@ -140,7 +144,7 @@ def _executor(asker: _Asker, agent: ConversableAgent, call: Message | None) -> C
             f"{agent.name!r} called the tool {name!r}, which no agent runs. "
             "Pass it in the agent's `functions`, or use register_function(f, caller=, executor=)."
         )
-    if len({_manner(other, name) for other in found}) > 1:
+    if len({_how_it_runs(other, name) for other in found}) > 1:
         raise ConfigError(
             f"Several agents run the tool {name!r}, in different ways. "
             f"Say which one runs it for {agent.name!r} with register_function(f, caller=, executor=)."
@@ -153,7 +157,7 @@ def _function_of(executor: Any, name: str) -> Any:
     return getattr(tool, "function", tool)
 
 
-def _manner(executor: ConversableAgent, name: str) -> tuple[Any, ...]:
+def _how_it_runs(executor: Tooling, name: str) -> tuple[Any, ...]:
     overridden = ("execute_function", "a_execute_function", "get_human_input", "a_get_human_input")
     options = options_of(executor._seen_settings.function_map[name])
     return options, *(own_method(executor, method) for method in overridden)

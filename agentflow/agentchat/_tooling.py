@@ -42,6 +42,12 @@ def _without_execution_options(method: F) -> F:
 class Tooling(AgentState):
     _function_map = Setting[dict[str, Callable[..., Any]]]("function_map")
     _ui_tools: Sequence[Any] = ()
+    _own_functions: tuple[Callable[..., Any], ...] = ()
+    """Those that it was given as `functions`."""
+    _executor_of: Mapping[str, Tooling] = {}
+    """Who runs each of its tools when it is asked a question."""
+    _only_asks: bool
+    """Set only on the stand-in who asks those questions."""
     _normalize_name = staticmethod(model_reply.normalized_name)
 
     @staticmethod

@@ -26,6 +26,7 @@ from .._values.results import ChatId, ChatResult
 from .._values.usage import UsageSummary
 from ..llm_config import LLMConfig
 from ..oai.client import OpenAIWrapper
+from ._ask import ask, asker_of
 from ._messaging import Messaging
 from ._replying import STOCK_REPLIES, STOCK_REPLIES_WITH_CODE, Replying, as_patched
 from ._swarming import Swarming
@@ -73,10 +74,6 @@ class ConversableAgent(Messaging, Replying, Tooling, Swarming, LLMAgent):
     DEFAULT_CONFIG: Any = False
     MAX_CONSECUTIVE_AUTO_REPLY = 100
     DEFAULT_SUMMARY_METHOD = "last_msg"
-
-    _own_functions: tuple[Callable[..., Any], ...] = ()
-    _executor_of: Mapping[str, ConversableAgent] = {}
-    """Who runs each of its tools when it is asked a question."""
 
     def __init__(
         self,
@@ -206,10 +203,9 @@ class ConversableAgent(Messaging, Replying, Tooling, Swarming, LLMAgent):
         **options: Unpack[OptionKeywords],
     ) -> ChatResult[Any]:
         """`a_ask` for plain code."""
-        from ._ask import ask
-
         given = Options.from_keywords(options)
-        return block(lambda: ask(self, message, output_type, chat_id, max_tool_rounds, given, is_async=False))
+        asker = asker_of(self, ConversableAgent)
+        return block(lambda: ask(asker, self, message, output_type, chat_id, max_tool_rounds, given, is_async=False))
 
     @overload
     async def a_ask(
@@ -245,10 +241,9 @@ class ConversableAgent(Messaging, Replying, Tooling, Swarming, LLMAgent):
         The result's `summary` is the answer's text, and its `output` is the answer as `output_type`. The options are
         those of `a_initiate_chats`. With a `session`, the question continues this agent's conversation.
         """
-        from ._ask import ask
-
         given = Options.from_keywords(options)
-        return await ask(self, message, output_type, chat_id, max_tool_rounds, given, is_async=True)
+        asker = asker_of(self, ConversableAgent)
+        return await ask(asker, self, message, output_type, chat_id, max_tool_rounds, given, is_async=True)
 
     def initiate_chats(self, chat_queue: Queue, **options: Unpack[OptionKeywords]) -> list[ChatResult]:
         """`agentflow.initiate_chats`, with this agent as each missing `sender`."""
