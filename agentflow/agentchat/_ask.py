@@ -61,7 +61,6 @@ async def ask(
         raise ConfigError(f"A question must be a str, a dict or a list of parts, not {message!r:.80}.")
     if type(max_tool_rounds) is not int or max_tool_rounds < 0:
         raise ConfigError(f"`max_tool_rounds` must be a whole number, not {max_tool_rounds!r:.80}.")
-    asker = vars(agent).get("_asker") or vars(agent).setdefault("_asker", Tooling(agent))
     continues = options.session is not None
     flow = None if options.need_a_run else calling_flow()
     if flow is not None:
