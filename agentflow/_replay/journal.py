@@ -160,10 +160,12 @@ class Lane:
         """The digest of each part of a request."""
         fields = {}
         for name, part in request.items():
-            if kind == "model" and name == "messages" and type(part) is list and len(part) > _SHORT_HISTORY:
-                fields[name] = self._histories.setdefault(request["agent"], RunningDigest()).of(part)
-            else:
+            if kind != "model" or name != "messages" or type(part) is not list or len(part) <= _SHORT_HISTORY:
                 fields[name] = _digest_of_part(part)
+            elif running := self._histories.get(request["agent"]):
+                fields[name] = running.of(part)
+            else:  # A session's turn may make only this call, so copies for the next one wait until that comes.
+                fields[name], self._histories[request["agent"]] = digest(part), RunningDigest()
         return fields
 
     def times_seen(self, label: str) -> int:

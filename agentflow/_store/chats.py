@@ -67,10 +67,13 @@ def result_data(record: ChatRecord, said: Container[str], session: Histories) ->
 def _packed(history: list[Message], said: Container[str], session: Histories) -> dict[str, Any]:
     packed: dict[str, Any] = {}
     if session:
-        kept, pair = max((_shared_start(sessions.present(old), history), pair) for pair, old in session.items())
+        present = {pair: sessions.present(messages) for pair, messages in session.items()}
+        kept, pair = max((_shared_start(old, history), pair) for pair, old in present.items())
         if kept:
-            places = [place for place, message in enumerate(session[pair], 1) if message is not None]
-            packed["session"], history = (pair, places[kept - 1]), history[kept:]
+            end = kept
+            if present[pair] is not session[pair]:
+                end = [place for place, message in enumerate(session[pair], 1) if message is not None][kept - 1]
+            packed["session"], history = (pair, end), history[kept:]
     shared = [text if (text := shareable_text(message)) and text in said else None for message in history]
     packed["messages"] = [
         {**m, "content": _digest(text)} if text else m for m, text in zip(history, shared, strict=True)

@@ -19,7 +19,7 @@ from .._values.messages import Message
 from .._values.records import Histories, Turn
 from .._values.results import ChatId
 from . import copies, texts
-from .codec import chat_key, dumps, loads
+from .codec import chat_key, dumps, dumps_plain, loads, loads_long
 from .runs import Run, session_version
 from .transaction import Row, Transaction
 
@@ -45,7 +45,8 @@ def pinned(tx: Transaction, run: Run) -> Histories:
 
 
 def present(messages: list[Any]) -> list[Message]:
-    return [message for message in messages if message is not None]
+    """For reading only, since it is the same list if nothing was deleted."""
+    return messages if all(messages) else [message for message in messages if message is not None]
 
 
 def read(tx: Transaction, run: Run) -> tuple[Histories, int]:
@@ -56,7 +57,7 @@ def read(tx: Transaction, run: Run) -> tuple[Histories, int]:
     if any(turn.run[1] < version for turn in turns if turn.run != _BEGINNING[:2]):
         # A run from before the snapshot was resumed, and may have changed its turn.
         version, data, turns = 0, "[]", _read(tx, run, "version <= ?", run.session_version)
-    histories = _by_pair(loads(data))
+    histories = _by_pair(loads_long(data))
     for turn in _in_order(turns):
         for pair, messages in turn.transcripts.items():
             histories.setdefault(pair, []).extend(messages)
@@ -73,7 +74,7 @@ def take_snapshot(tx: Transaction, run: Run) -> None:
     where = (run.scope, run.session)
     latest = tx.value("SELECT version FROM snapshots WHERE scope = ? AND session = ?", *where)
     if (latest or 0) < run.session_version:
-        row = (*where, run.session_version, dumps(list(pinned(tx, run).items())))
+        row = (*where, run.session_version, dumps_plain(list(pinned(tx, run).items())))
         update = "ON CONFLICT (scope, session) DO UPDATE SET version = excluded.version, data = excluded.data"
         tx.insert("snapshots", [row], update)
 
@@ -203,6 +204,8 @@ def save(tx: Transaction, run: Run, data: str) -> None:
 
 
 def shared_start(first: list[Message], second: list[Message]) -> int:
+    if second[: len(first)] == first:
+        return len(first)
     differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differing, min(len(first), len(second)))
 

@@ -14,6 +14,7 @@ from binascii import b2a_base64
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
+from itertools import compress, count
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -70,11 +71,11 @@ class Packer:
             return data
         # With the escaped quotes hidden, each string of the JSON is one piece.
         pieces = data.encode().replace(b'\\"', b"\2").split(b'"')
-        if len(data) <= LONGEST_UNCUT and max(map(len, pieces)) < SHORTEST_SHARED:
+        long_ones = list(compress(count(), map(SHORTEST_SHARED.__le__, map(len, pieces))))
+        if len(data) <= LONGEST_UNCUT and not long_ones:
             return data
-        for index, piece in enumerate(pieces):
-            if len(piece) >= SHORTEST_SHARED:
-                pieces[index] = self._share(piece.replace(b"\2", b'\\"'), _IN_TEXT)
+        for index in long_ones:
+            pieces[index] = self._share(pieces[index].replace(b"\2", b'\\"'), _IN_TEXT)
         packed = self._shorten(b'"'.join(pieces).replace(b"\2", b'\\"'), _IN_JSON).decode()
         if self.new:
             self.roots.update(self.new.keys() & _REFERENCE.findall(packed))
@@ -179,11 +180,11 @@ def parts_of(text: str) -> set[str]:
 
 def _add_uses(tx: Transaction, uses: Counter[str], sign: int) -> None:
     by_count = defaultdict(list)
-    for text_id, count in uses.items():
-        by_count[count].append(text_id)
-    for count, ids in by_count.items():
+    for text_id, times in uses.items():
+        by_count[times].append(text_id)
+    for times, ids in by_count.items():
         for part in chunks(sorted(ids)):
-            tx.defer(f"UPDATE texts SET uses = uses + ? WHERE id IN ({marks(part)})", sign * count, *part)
+            tx.defer(f"UPDATE texts SET uses = uses + ? WHERE id IN ({marks(part)})", sign * times, *part)
 
 
 def select(tx: Transaction, sql: str, *values: Any) -> Iterator[Row]:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from itertools import compress, count, repeat
+from operator import not_
 from typing import Any, TypeVar
 
 from .answers import without_thoughts
 
 Message = dict[str, Any]
 T = TypeVar("T")
+
+_TEXT, _DICT = frozenset({str}), frozenset({dict})
+_LONG_HISTORY = 16
 
 
 def copied(value: T) -> T:
@@ -18,6 +23,12 @@ def copied(value: T) -> T:
         for key, item in made.items():
             if type(item) is not str:
                 made[key] = copied(item)
+    elif type(value) is list and len(made) > _LONG_HISTORY and _DICT.issuperset(map(type, made)):
+        # Most messages hold only text. They are copied and checked without a call of Python code for each.
+        made = list(map(dict.copy, made))
+        are_flat = map(_TEXT.issuperset, map(map, repeat(type), map(dict.values, made)))
+        for index in compress(count(), map(not_, are_flat)):
+            made[index] = copied(made[index])
     elif type(value) is list:
         made = [copied(item) for item in made]
     elif type(value) is set:
