@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -196,26 +196,33 @@ async def run_in_flow(record: FlowRecord, plan: Plan, options: Options, *, is_as
 
 
 async def run_alone(record: FlowRecord, plan: Plan, is_async: bool) -> ChatResult:
-    context = current()
-    settings = _admit(record, plan)
-    [entry] = plan.entries
+    [entry], settings = plan.entries, _admit(record, plan)
     call, line = await record.ask(_wanted(record, entry, digest(_request(entry))), partial(_added, record, entry, []))
     entry.chat_id = call.id
-    chats: _FlowChats | None = None
-
-    def outcome() -> Awaitable[ChatResult]:
-        nonlocal chats
-        chats = _FlowChats(plan, settings, context, is_async, "raise")
-        return chats.outcome(call, 0, None, {})
-
+    chat = _LoneChat(call, plan, settings, is_async)
     try:
-        result = await record.make(call, line, outcome)
+        result = await record.make(call, line, chat)
     finally:
-        if chats is not None:
-            chats.hand_to_parent()
+        if chat.begun is not None:
+            chat.begun.hand_to_parent()
     if result.error is not None:
         raise result.error
     return result
+
+
+@dataclass(slots=True)
+class _LoneChat:
+    """Thousands may wait for a place, so each holds little until it is called."""
+
+    call: Call
+    plan: Plan
+    settings: dict[Home, Settings]
+    is_async: bool
+    begun: _FlowChats | None = None
+
+    def __call__(self) -> Awaitable[ChatResult]:
+        self.begun = _FlowChats(self.plan, self.settings, current(), self.is_async, "raise")
+        return self.begun.outcome(self.call, 0, None, {})
 
 
 def _admit(record: FlowRecord, plan: Plan) -> dict[Home, Settings]:
@@ -227,7 +234,7 @@ def _admit(record: FlowRecord, plan: Plan) -> dict[Home, Settings]:
         check_models(plan)
         found = {agent._home: view.read(agent._home) for _, agent in plan.agents()}
         if any(map(view.owns, found)):
-            found = {home: settings.copy() for home, settings in found.items()}
+            found = {home: seen.copy() if view.owns(home) else seen for home, seen in found.items()}
         elif pair is not None:
             record.checked[pair] = found
     count_chats(record.context.chat.run, len(plan.entries))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import Context
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -35,15 +36,20 @@ _ONE_CHAT = Graph("chain", [0], [()])
 def asker_of(agent: Tooling, agent_class: Callable[..., Any]) -> Tooling:
     """The stand-in who puts all questions to this agent. It is made on first use."""
     if "_asker" not in vars(agent):
-        asker = agent_class("asker" if agent.name == "user" else "user", llm_config=False, human_input_mode="NEVER")
-        asker._only_asks = True
-        asker.register_reply([Agent, None], _run_tools, remove_other_reply_funcs=True)
-        for function in agent._own_functions:
-            asker.register_for_execution(silent_override=True, needs_approval=guard_of(function))(function)
-        executors.discard(asker)
-        vars(agent).setdefault("_asker", asker)  # Another thread may have made one meanwhile.
+        # All runs share it, so it is built outside this one. Another thread may make one meanwhile.
+        vars(agent).setdefault("_asker", Context().run(_new_asker, agent, agent_class))
     known: Tooling = vars(agent)["_asker"]
     return known
+
+
+def _new_asker(agent: Tooling, agent_class: Callable[..., Any]) -> Any:
+    asker = agent_class("asker" if agent.name == "user" else "user", llm_config=False, human_input_mode="NEVER")
+    asker._only_asks = True
+    asker.register_reply([Agent, None], _run_tools, remove_other_reply_funcs=True)
+    for function in agent._own_functions:
+        asker.register_for_execution(silent_override=True, needs_approval=guard_of(function))(function)
+    executors.discard(asker)
+    return asker
 
 
 async def ask(
