@@ -15,7 +15,6 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import agentflow
 from agentflow import otel
-from agentflow._state.event_bus import observers
 from tests.support.lab import CALL_COST, entry, eventually, tool_calls
 
 pytestmark = pytest.mark.anyio
@@ -215,21 +214,24 @@ async def test_a_cached_reply_has_no_span(lab, spans):
 
 @pytest.mark.parametrize("store", [None, "runs.db"])
 async def test_cancelling_ends_every_span_and_keeps_no_run(lab, spans, store):
+    class Deps:
+        """It lives for as long as its run is kept."""
+
     looking, runs = asyncio.Event(), weakref.WeakSet()
+
+    def start():
+        runs.add(deps := Deps())
+        return agentflow.a_initiate_chats(queue, store=store, deps=deps)
 
     async def look() -> str:
         looking.set()
         await asyncio.Event().wait()
 
     queue = [with_tool(lab, look) | {"chat_id": 1}, entry(lab.plain("u"), lab.bot("slow", lab.hang), chat_id=2)]
-    observers.append(lambda run, _: runs.add(run))
-    try:
-        async with anyio.create_task_group() as group:
-            group.start_soon(lambda: agentflow.a_initiate_chats(queue, store=store))
-            await eventually(lambda: looking.is_set() and lab.requests["slow"] and len(runs) == 1)
-            group.cancel_scope.cancel()
-    finally:
-        observers.pop()
+    async with anyio.create_task_group() as group:
+        group.start_soon(start)
+        await eventually(lambda: looking.is_set() and lab.requests["slow"] and len(runs) == 1)
+        group.cancel_scope.cancel()
     assert spans.open == 0
     assert spans.statuses("") == ["done", *["cancelled"] * 5]
     assert all(span.status.is_unset for span in spans.named())
@@ -276,7 +278,8 @@ async def test_uninstrument_ends_open_spans_and_makes_no_more(lab, spans):
     (result,) = (await agentflow.a_initiate_chats([with_tool(lab, look)])).values()
     assert result.summary == "the reply"
     assert spans.statuses("") == ["done", *["untraced"] * 3]
-    assert observers == []
+    await agentflow.a_initiate_chats([with_tool(lab, look)])
+    assert (spans.open, len(spans.statuses(""))) == (0, 4)
 
 
 async def test_a_broken_sampler_does_not_break_the_run(lab, spans, caplog):

@@ -45,7 +45,7 @@ async def test_runs_on_the_provider_in_the_environment_and_stores_the_history(la
 
 
 async def test_the_command_line_runs_the_same_queue(lab):
-    command = ["-c", "from agentflow._cli import main; raise SystemExit(main())", "run", EXAMPLES / "advice.py"]
+    command = ["-m", "agentflow", "run", EXAMPLES / "advice.py"]
     done = python(*command, "--input", "question=Piano?", OPENAI_BASE_URL=lab.url)
     assert done.returncode == 0, done.stderr
     assert "Piano?" in (await stored_results())["answer"].summary

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import agentflow
-from agentflow._values.secrets import scrub
+from agentflow import ConversableAgent
 from agentflow.coding import CodeResult, MarkdownCodeExtractor
 from tests.support.lab import entry, tool_calls
 
@@ -42,6 +42,16 @@ PLACES = [
 ]
 KEYS = st.text(string.ascii_letters + string.digits + "-_", min_size=10, max_size=60).map("Zq7{}".format)
 PROSE = st.text(max_size=40)
+
+
+def scrub(text):
+    """What a model is told of a tool's error with this text."""
+
+    def fail():
+        raise Exception(text)
+
+    _, result = ConversableAgent("runner", function_map={"fail": fail}).execute_function({"name": "fail"})
+    return result["content"].removeprefix("Error: ")
 
 
 @pytest.mark.parametrize("place", PLACES)

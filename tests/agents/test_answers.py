@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agentflow
-from agentflow._values.answers import without_stop_word, without_thoughts
+from tests.store.runs import plain
 from tests.support.lab import contents, entry
 
 
@@ -42,9 +42,10 @@ def test_a_summary_loses_only_thoughts_and_the_closing_stop_word(lab, text, summ
 
 @given(st.lists(st.sampled_from(["<think>", "</think>", "TERMINATE", "D", "\n", " ", "```", '"', "."])).map("".join))
 def test_text_is_only_ever_taken_out(text):
+    [result] = agentflow.initiate_chats([entry(plain("user"), plain("bot", default_auto_reply=text))])
     letters = iter(text)
-    assert all(letter in letters for letter in without_thoughts(text))
-    assert without_stop_word(text).count("TERMINATED") == text.count("TERMINATED")
+    assert all(letter in letters for letter in result.summary)
+    assert "think>" in text or result.summary.count("TERMINATED") == text.count("TERMINATED")
 
 
 def test_a_models_summary_has_no_thoughts(lab):

@@ -5,30 +5,43 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agentflow
-from agentflow._chat import human
-from agentflow._values.approvals import approves, clear_answer
+from agentflow.testing import ScriptedModel, tool_call
 from tests.runtime.test_behaviour import payment
-from tests.support.lab import contents
+from tests.store.runs import plain, sql
+from tests.support.lab import contents, entry
 
 YES = ["y", " YES! ", "Yes, go ahead", "yes please", "okay", "Sure", "OK, thanks.", "I approve", "Looks good - do it"]
 NO = ["n", "No.", "no: yes, but later", "No, too dear", "no thanks", "Denied", "don\u2019t", "of course not", "exit"]
 UNCLEAR = ["", "please", "Yes, but only half", "yes?", "yes no", "ok 50", "not sure", "no problem", "I don't know"]
 
 
+def outcome(answer):
+    """What the model is told of its call, or None if the person is asked again."""
+
+    async def pay() -> str:
+        return "paid"
+
+    answers = ["no", answer]
+    user, bot = plain("user"), plain("bot", llm_config=ScriptedModel(tool_call("pay"), "ok").llm_config)
+    agentflow.register_function(pay, caller=bot, executor=user, description="Pay.", needs_approval=True)
+    [result] = agentflow.initiate_chats([entry(user, bot, max_turns=2)], human=lambda _: answers.pop())
+    return contents(result)[2] if answers else None
+
+
 @pytest.mark.parametrize("text", [*YES, *NO, *UNCLEAR, "yesterday", "now", "n/a"])
 def test_an_answer_is_a_yes_a_refusal_or_unclear(text):
-    recorded = clear_answer(text)
-    assert (recorded is not None, approves(recorded or "")) == (text in YES + NO, text in YES)
+    told = outcome(text)
+    assert (told is not None, told == "paid") == (text in YES + NO, text in YES)
 
 
 @given(st.sampled_from(YES), st.sampled_from(["but", "if", "not", "half", "5"]), st.text())
 def test_a_yes_with_more_to_it_never_approves(yes, word, rest):
-    assert clear_answer(f"{yes} {word} {rest}") is None
+    assert outcome(f"{yes} {word} {rest}") is None
 
 
 @given(st.text())
 def test_any_reason_can_follow_a_no(reason):
-    assert clear_answer(f"no: {reason}") == f"no: {reason}"
+    assert reason.strip() in outcome(f"no: {reason}") != "paid"
 
 
 @pytest.mark.parametrize("way", ["keyboard", "human", "override"])
@@ -55,11 +68,11 @@ def test_a_callback_that_is_never_clear_refuses_in_the_end(lab):
 
 
 @pytest.mark.parametrize("answer", ["Sure", "Yes, but only half"])
-def test_a_refusal_that_the_first_release_recorded_stays_one(lab, monkeypatch, answer):
+def test_a_refusal_that_the_first_release_recorded_stays_one(lab, answer):
     queue = payment(lab, transfers := [])["pay"]
-    with monkeypatch.context() as patch:
-        patch.setattr(human, "clear_answer", lambda text: text)  # It recorded every answer as it came.
-        agentflow.initiate_chats(queue, store="runs.db", run_id="r", human=lambda _: answer)
+    agentflow.initiate_chats(queue, store="runs.db", run_id="r", human=lambda _: "no: ANSWER")
+    # That release recorded every answer as it came.
+    assert sql("runs.db", f"UPDATE effects SET data = replace(data, 'no: ANSWER', '{answer}') RETURNING 1")
     queue = payment(lab, transfers)["pay"]
     [result] = agentflow.initiate_chats(queue, store="runs.db", run_id="r", on_change="rerun", human=pytest.fail)
     assert transfers == []

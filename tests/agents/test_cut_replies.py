@@ -7,7 +7,7 @@ import pytest
 
 import agentflow
 from agentflow import Cache, GroupChat, GroupChatManager, initiate_chats
-from agentflow._cli import main
+from agentflow.__main__ import main
 from agentflow.coding import CodeResult, MarkdownCodeExtractor
 from tests.support.lab import contents, entry
 

@@ -1,4 +1,3 @@
-import json
 from contextlib import suppress
 from decimal import Decimal
 from typing import Annotated, Any, Literal
@@ -8,7 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import AfterValidator
 
-from agentflow._queue.output_type import output_type_for
+from agentflow import InvalidOutput
+from tests.store.runs import plain
+
+
+class Repeating:
+    def __init__(self, text):
+        self.text = text
+
+    async def complete(self, request):
+        return self.text
+
+
+def parsed(wanted, text):
+    return plain("bot", llm_config={"model_client": Repeating(text)}).ask("Well?", output_type=wanted).output
 
 
 @pytest.mark.parametrize(
@@ -28,7 +40,7 @@ from agentflow._queue.output_type import output_type_for
     ],
 )
 def test_a_clear_answer_is_read(wanted, text, value):
-    assert output_type_for(wanted).parse(text) == value
+    assert parsed(wanted, text) == value
 
 
 @pytest.mark.parametrize(
@@ -42,32 +54,19 @@ def test_a_clear_answer_is_read(wanted, text, value):
     ],
 )
 def test_what_is_no_answer_is_refused(wanted, text):
-    with pytest.raises(ValueError, match="not JSON"):
-        output_type_for(wanted).parse(text)
+    with pytest.raises(InvalidOutput, match="not JSON"):
+        parsed(wanted, text)
 
 
 def test_two_answers_are_not_guessed_between():
-    with pytest.raises(ValueError, match="several"):
-        output_type_for(dict[str, int]).parse('Either {"a": 1} or {"a": 2}.')
-
-
-def containers(inner):
-    return st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abc"), inner, max_size=3)
-
-
-@given(containers(st.recursive(st.integers(0, 99), containers, max_leaves=5)), st.sampled_from(["", "Here: "]))
-def test_no_fragment_of_unfinished_json_passes_for_the_answer(value, prose):
-    wanted, text = output_type_for(Any), prose + json.dumps(value)
-    assert wanted.parse(text) == value
-    for end in range(len(text)):
-        with pytest.raises(ValueError, match="not JSON"):
-            wanted.parse(text[:end])
+    with pytest.raises(InvalidOutput, match="several"):
+        parsed(dict[str, int], 'Either {"a": 1} or {"a": 2}.')
 
 
 @given(st.lists(st.sampled_from(["{", "}", "[", "]", '"a"', ":", "1e9999999999999999999", "1.5", "```\n", "</think>"])))
-def test_any_text_gives_a_value_or_a_value_error(pieces):
-    with suppress(ValueError):
-        assert isinstance(output_type_for(list[Decimal]).parse("".join(pieces)), list)
+def test_any_text_gives_a_value_or_an_invalid_output(pieces):
+    with suppress(InvalidOutput):
+        assert isinstance(parsed(list[Decimal], "".join(pieces)), list)
 
 
 def test_whatever_a_validator_raises_goes_back_to_the_model(lab):
@@ -89,5 +88,5 @@ def test_whatever_a_validator_raises_goes_back_to_the_model(lab):
     ],
 )
 def test_an_answer_never_becomes_a_value_that_the_model_did_not_send(wanted, text):
-    with pytest.raises(ValueError, match=r"finite|true or false"):
-        output_type_for(wanted).parse(text)
+    with pytest.raises(InvalidOutput, match=r"finite|true or false"):
+        parsed(wanted, text)

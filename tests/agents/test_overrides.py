@@ -9,6 +9,7 @@ import pytest
 import agentflow
 from agentflow import Agent, ConversableAgent
 from tests.support.lab import contents, entry
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
 
@@ -162,7 +163,7 @@ def test_sync_calls_nest_deeply_on_the_callers_thread(lab):
 
 
 async def test_more_nested_chats_than_threads_do_not_deadlock(lab, monkeypatch):
-    monkeypatch.setattr("agentflow._concurrency.bridge.MAX_THREADS", 2)
+    set_limits(monkeypatch, MAX_THREADS=2)
     user, top = lab.plain("user"), tower(lab, 4, set())
     results = await asyncio.gather(*(user.a_initiate_chat(top, message=c, max_turns=1, silent=True) for c in "vwxyz"))
     assert [result.summary for result in results] == [f"baseddd{c}" for c in "vwxyz"]

@@ -14,7 +14,6 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, RootModel, TypeAdapter
 
 from agentflow import ConversableAgent
-from agentflow._tools.values import for_either_style
 from agentflow.function_utils import get_function_schema, serialize_to_str
 
 
@@ -51,6 +50,18 @@ class FixedLine:
 
 class Point(NamedTuple):
     x: int
+
+
+def argument_of(hint, given):
+    """What a tool gets for a parameter with this hint."""
+
+    def tool(value: hint) -> str:
+        got.append(value)
+        return ""
+
+    got = []
+    call(tool, value=given)
+    return got[0]
 
 
 def call(tool, **arguments):
@@ -165,18 +176,18 @@ def test_a_default_may_be_a_field():
     [(dict[Colour, Item], {"red": {"count": 1}}, Colour.RED), (list[RootModel[dict[str, int]]], [{"count": 1}], 0)],
 )
 def test_records_under_enum_keys_and_root_models_answer_to_keys(hint, given, key):
-    assert for_either_style(given, TypeAdapter(hint).validate_python(given))[key]["count"] == 1
+    assert argument_of(hint, given)[key]["count"] == 1
 
 
 def test_a_loop_over_a_dataclass_gives_its_keys():
     point = dataclasses.make_dataclass("Point", ["x", "y"])
-    assert list(for_either_style({"x": 1, "y": 2}, point(1, 2))) == ["x", "y"]
+    assert list(argument_of(point, {"x": 1, "y": 2})) == ["x", "y"]
 
 
 def test_a_root_model_answers_as_its_dict_does():
     given = [{"tea": {"count": 1}, "none": None}]
     valid = TypeAdapter(list[RootModel[dict[str, Item | None]]]).validate_python(given)
-    [stock] = for_either_style(given, valid)
+    [stock] = argument_of(list[RootModel[dict[str, Item | None]]], given)
     assert stock == valid[0]
     assert (stock["tea"]["count"], "none" in stock, "root" in stock, stock.get("root", default=7)) == (
         1,

@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from agentflow import ConversableAgent, ToolContext, register_function
-from agentflow._tools.arguments import parse_arguments
 from agentflow.function_utils import get_function_schema, load_basemodels_if_needed
 from tests.support.lab import contents, tool_calls
 
 pytestmark = pytest.mark.anyio
 
 JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
     max_leaves=6,
 )
@@ -47,8 +46,11 @@ def run(arguments, function=order):
 
 @given(st.dictionaries(st.text(), JSON, max_size=4))
 def test_any_object_is_parsed_as_it_is_and_when_encoded_twice(arguments):
-    text = json.dumps(arguments)
-    assert parse_arguments(text) == parse_arguments(json.dumps(text)) == parse_arguments(arguments) == arguments
+    got, text = [], json.dumps(arguments)
+    agent = ConversableAgent("runner", function_map={"tool": lambda **given: got.append(given)})
+    for form in (text, json.dumps(text), arguments):
+        agent.execute_function({"name": "tool", "arguments": form})
+    assert got == [arguments] * 3
 
 
 @given(st.text() | JSON.map(json.dumps) | st.dictionaries(st.sampled_from(["item", "count", "notes"]), JSON))

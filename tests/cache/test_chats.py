@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 
 import agentflow
-from agentflow._models import prices
 from agentflow.cache import Cache
 from tests.support.lab import CALL_COST, entry, paid
 
@@ -47,14 +46,13 @@ async def test_parallel_chats_that_ask_the_same_pay_once(lab):
     assert (sum(map(paid, chats.values())), lab.calls) == (CALL_COST, 1)
 
 
-def test_a_listed_model_needs_no_price_and_an_unknown_one_warns_once(lab, monkeypatch):
-    monkeypatch.setattr(prices, "_warned", set())
+def test_a_listed_model_needs_no_price_and_an_unknown_one_warns_once(lab):
 
     def unpriced(model):
         return ask(lab, config_list=[{key: value for key, value in lab.config(model).items() if key != "price"}])
 
     assert paid(unpriced("gpt-4o")) == 0.00035
-    with pytest.warns(UserWarning, match="No price is known for the model 'mine'"):
-        unpriced("mine")
-    row = unpriced("mine").cost["usage_including_cached_inference"]["mine"]
+    with pytest.warns(UserWarning, match="No price is known for the model 'mine-alone'"):
+        unpriced("mine-alone")
+    row = unpriced("mine-alone").cost["usage_including_cached_inference"]["mine-alone"]
     assert (row["cost"], row["total_tokens"]) == (0, 110)

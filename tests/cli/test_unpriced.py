@@ -1,5 +1,7 @@
 """A model with no known price is never shown as free."""
 
+import sys
+
 import httpx
 import pytest
 from fastapi import FastAPI
@@ -39,7 +41,8 @@ async def test_the_commands_say_unpriced(queue, cli, command):
 
 
 async def test_the_console_and_the_usage_summary_say_unpriced(queue, capsys, monkeypatch):
-    monkeypatch.setattr("agentflow._console.is_terminal", lambda _: True)
+    monkeypatch.setenv("TERM", "dumb")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     await a_initiate_chats([chat | {"silent": False} for chat in queue])
     queue[0]["recipient"].print_usage_summary()
     said = capsys.readouterr().out

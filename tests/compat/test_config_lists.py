@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentflow.oai._config_files import MAX_BYTES, parse_config_list
 from agentflow.oai.openai_utils import (
     config_list_from_dotenv,
     config_list_from_json,
@@ -48,8 +47,13 @@ def test_files_as_people_save_them(text, encoding):
     assert config_list_from_json("list") == [ENTRY]
 
 
+def parsed(text):
+    Path("list").write_text(text, "utf-8")
+    return config_list_from_json("list")
+
+
 def test_comment_marks_and_escapes_in_a_value_stay():
-    assert parse_config_list(r'{"a": "#\" // \ud83d\ude00",} # end', "list") == [{"a": '#" // 😀'}]
+    assert parsed(r'{"a": "#\" // \ud83d\ude00",} # end') == [{"a": '#" // 😀'}]
 
 
 def test_a_variable_holds_json_or_a_path_and_comes_first(tmp_path):
@@ -76,7 +80,7 @@ def test_a_variable_holds_json_or_a_path_and_comes_first(tmp_path):
         ("\n", "empty"),
         ("```json\n[]\n```", "Markdown fence"),
         ("[" * 100_000, "too deeply"),
-        (" " * (MAX_BYTES + 1), "larger than"),
+        (" " * (250_001), "larger than"),
         (f'\n["{KEY}\udce9"]', "line 2: .* UTF-8"),
     ],
     ids=range(11),
@@ -95,13 +99,13 @@ def test_a_broken_file_gets_its_cause_and_never_its_keys(text, cause):
 )
 def test_comments_and_commas_change_no_value(entries, ascii_only):
     text = json.dumps(entries, indent=1, ensure_ascii=ascii_only)
-    assert parse_config_list(f"// note\n{text[:-1]}, # end\n]", "list") == entries
+    assert parsed(f"// note\n{text[:-1]}, # end\n]") == entries
 
 
 @given(st.integers(0, len(CLEAN)), st.integers(0, 5), st.text('{}[]",:\\/#\n x', max_size=3))
 def test_damage_gives_entries_or_a_clean_error(position, removed, added):
     try:
-        entries = parse_config_list(CLEAN[:position] + added + CLEAN[position + removed :], "list")
+        entries = parsed(CLEAN[:position] + added + CLEAN[position + removed :])
     except ValueError as error:
         assert str(error).startswith("list") and "made" not in str(error)
     else:

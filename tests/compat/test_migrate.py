@@ -1,15 +1,16 @@
-import argparse
+import io
 import json
+import re
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentflow._cli import migrate
-from agentflow._cli._imports import Program
+from agentflow.__main__ import main
 
 LINES = [
     ("import autogen", "import agentflow as autogen"),
@@ -25,16 +26,23 @@ LINES = [
 
 
 def run(*arguments):
-    parser = argparse.ArgumentParser()
-    migrate.add_arguments(parser)
-    return migrate.run(parser.parse_args(arguments))
+    return main(["migrate", *arguments])
+
+
+def migrated(source):
+    """The new source, and the line and text of each finding."""
+    Path("program.py").write_bytes(source.encode())
+    with redirect_stdout(io.StringIO()) as out:
+        run("program.py", "--write")
+    findings = re.findall(r"(?m)^program\.py:(\d+): (.*)", out.getvalue())
+    return Path("program.py").read_bytes().decode(), [(int(line), text) for line, text in findings]
 
 
 @given(st.lists(st.tuples(st.sampled_from(LINES), st.sampled_from(["\n", "\r\n", "\r"]))))
 def test_only_imports_change_and_only_once(lines):
     old, new = ("".join(f"{pair[side]}\n".replace("\n", end) for pair, end in lines) for side in (0, 1))
-    assert Program().migrate(old)[0] == new
-    assert Program().migrate(new)[0] == new
+    assert migrated(old)[0] == new
+    assert migrated(new)[0] == new
 
 
 def test_nothing_is_written_unless_asked(capsys):
@@ -59,7 +67,7 @@ def test_a_written_file_keeps_its_form_and_runs(encoding, head):
 
 
 def test_each_unsupported_use_is_listed_with_its_line():
-    _, findings = Program().migrate(
+    _, findings = migrated(
         "import autogen as ag\n"
         "from autogen.agentchat.contrib.web_surfer import WebSurferAgent as Surfer\n"
         "Surfer('s')\n"
@@ -116,5 +124,5 @@ def test_a_notebook_changes_only_in_its_code(indent, capsys):
     ],
 )
 def test_catching_only_the_openai_packages_errors_is_flagged(imports, caught, flagged):
-    _, findings = Program().migrate(f"{imports}\ntry: pass\nexcept {caught}: pass\n")
+    _, findings = migrated(f"{imports}\ntry: pass\nexcept {caught}: pass\n")
     assert [(line, text.split("`")[1]) for line, text in findings] == [(3, f"except {name}") for name in flagged]

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 import agentflow
-from agentflow._console import Console
 from agentflow.io import IOStream
 from tests.support.lab import entry, eventually
 
@@ -34,9 +33,13 @@ async def test_parallel_questions_come_one_at_a_time_and_say_whose_they_are(lab,
     assert [result.summary for result in results.values()] == ["[a]", "[b]", "[c]"]
 
 
+def ask(prompt):
+    return agentflow.ConversableAgent("person").a_get_human_input(prompt)
+
+
 async def test_a_prompt_is_shown_and_not_obeyed(monkeypatch):
     monkeypatch.setattr("builtins.input", lambda prompt: prompt)
-    assert await Console().ask(0, "ok?\r\x1b[K") == "ok?\\r\\x1b[K"
+    assert await ask("ok?\r\x1b[K") == "ok?\\r\\x1b[K"
 
 
 async def test_an_own_stream_is_asked():
@@ -45,7 +48,7 @@ async def test_an_own_stream_is_asked():
             return f"to {prompt}"
 
     with IOStream.set_default(Stream()):
-        assert await Console().ask(0, "you") == "to you"
+        assert await ask("you") == "to you"
 
 
 async def test_runs_on_an_own_stream_do_not_wait_for_each_other():
@@ -57,17 +60,17 @@ async def test_runs_on_an_own_stream_do_not_wait_for_each_other():
             return prompt
 
     with IOStream.set_default(Stream()):
-        assert await asyncio.gather(Console().ask(0, "a"), Console().ask(0, "b")) == ["a", "b"]
+        assert await asyncio.gather(ask("a"), ask("b")) == ["a", "b"]
 
 
 async def test_a_replaced_input_that_outlives_its_question_serves_the_next(monkeypatch, capsys):
     lines, prompts = queue.Queue(), []
     monkeypatch.setattr("builtins.input", lambda prompt: prompts.append(prompt) or lines.get())
-    first, waiting = (asyncio.create_task(Console().ask(0, prompt)) for prompt in ("first", "never"))
+    first, waiting = (asyncio.create_task(ask(prompt)) for prompt in ("first", "never"))
     await eventually(lambda: prompts)
     waiting.cancel()
     first.cancel()
-    second = asyncio.create_task(Console().ask(0, "second"))
+    second = asyncio.create_task(ask("second"))
     await eventually(lambda: "second" in capsys.readouterr().out)
     lines.put("line")
     assert (await second, prompts) == ("line", ["first"])
@@ -81,7 +84,7 @@ async def test_no_stdin_is_an_error(monkeypatch, state):
     if state != "captured":
         monkeypatch.setattr(sys, "stdin", None if state == "missing" else stdin)
     with pytest.raises(agentflow.InputUnavailable, match="human="):
-        await Console().ask(0, "well?")
+        await ask("well?")
 
 
 @pytest.mark.parametrize("stdin", [subprocess.DEVNULL, subprocess.PIPE])

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 import agentflow
-from agentflow._console import Console
-from agentflow._values.events import Retry
 from agentflow.io import IOStream
 from tests.support.lab import entry, eventually, tool_calls
+from tests.support.limits import set_limits
 
 RULE = "-" * 80
 pytestmark = pytest.mark.anyio
@@ -24,6 +23,37 @@ class Recorder:
     def print(self, *objects, sep=" ", end="\n", flush=False):
         self.threads.add(threading.current_thread())
         self.parts.append(sep.join(objects) + end)
+
+
+class Speaking:
+    """A model that streams what a test says: text, an error, or None for the end."""
+
+    def __init__(self):
+        self._pieces = asyncio.Queue()
+
+    def __deepcopy__(self, memo):
+        return self
+
+    def chat(self, lab, name, to):
+        bot = lab.plain(name, llm_config={"model_client": self, "stream": True})
+        return lab.plain(to).a_initiate_chat(bot, message="hi", max_turns=1)
+
+    async def say(self, *pieces):
+        for piece in pieces:
+            self._pieces.put_nowait(piece)
+        await self._pieces.join()
+
+    async def complete(self, request):
+        while True:
+            piece = await self._pieces.get()
+            try:
+                if piece is None:
+                    return
+                if isinstance(piece, Exception):
+                    raise piece
+                yield piece
+            finally:
+                self._pieces.task_done()
 
 
 def streaming(lab, name, *replies):
@@ -59,12 +89,14 @@ def test_calls_results_and_images_are_put_in_words(lab, capsys):
     assert "\n\nResult of call_0:\n3\n\n" in out
 
 
-async def test_nothing_in_a_message_or_a_name_is_obeyed(capsys):
-    console, evil = Console(), "\x1b]0;x\x07\r\x9b\u202e\n"
-    console.begin(list, parallel=True, quiet=False)
+async def test_nothing_in_a_message_or_a_name_is_obeyed(lab, capsys):
+    evil = "\x1b]0;x\x07\r\x9b\u202e\n"
     calls = [{"id": evil, "function": {"name": evil, "arguments": evil}}, "not a call"]
-    await console.message(evil, evil, evil, {"content": evil, "tool_calls": calls})
-    await console.message(evil, "a", "b", {"tool_responses": [{"tool_call_id": evil, "content": evil}]})
+    results = {"content": evil, "role": "tool", "tool_responses": [{"tool_call_id": evil, "content": evil}]}
+    speaker, other = lab.plain(evil), lab.plain("other")
+    other.register_reply(agentflow.Agent, lambda *_, **__: (True, results))
+    loud = entry(speaker, other, {"content": evil, "tool_calls": calls}, chat_id=evil, silent=False)
+    await agentflow.a_initiate_chats([loud, entry(lab.plain("a"), lab.plain("b"), chat_id="silent")])
     lines = capsys.readouterr().out.split("\n")[:-1]
     assert all(line.isprintable() and line.startswith("[\\x1b]0;x\\x07\\r\\x9b\\u202e\\n]") for line in lines)
     assert len(lines) > 10
@@ -88,23 +120,28 @@ def test_a_reply_that_a_hook_changed_is_printed_as_sent(lab, capsys):
     assert capsys.readouterr().out.endswith(f"draft\n\nb (to a):\n\nfinal\n\n{RULE}\n")
 
 
-async def test_a_retried_stream_starts_a_new_line(capsys):
-    console = Console()
-    await console.token(0, "bro")
-    console.observe(Retry(call_id="c", agent="b", error="cut", delay=0))
-    await console.token(0, "whole")
-    await console.message(0, "b", "a", {"content": "whole"})
-    assert capsys.readouterr().out.startswith("bro\nwhole\n\nb (to a): (streamed above)")
+async def test_a_retried_stream_starts_a_new_line(lab, capsys, monkeypatch):
+    set_limits(monkeypatch, backoff=lambda retries: 0)
+    model = Speaking()
+    chat = asyncio.create_task(model.chat(lab, "b", "a"))
+    await model.say("bro", agentflow.ModelUnavailable("cut"), "whole", None)
+    await chat
+    assert "\nbro\nwhole\n\nb (to a): (streamed above)" in capsys.readouterr().out
 
 
-async def test_streams_at_the_same_time_do_not_mix(capsys):
-    first, second = Console(), Console()
+async def test_streams_at_the_same_time_do_not_mix(lab, capsys):
+    first, second = Speaking(), Speaking()
+    x, y = asyncio.create_task(first.chat(lab, "x", "z")), asyncio.create_task(second.chat(lab, "y", "z"))
+    await first.say("")
+    await second.say("")
+    capsys.readouterr()
     for _ in range(2):
-        await first.token(0, "A")
-        await second.token(0, "B")
-    await second.message(0, "y", "z", {"content": "BB"})
-    await first.token(0, "A")
-    await first.message(0, "x", "z", {"content": "AAA"})
+        await first.say("A")
+        await second.say("B")
+    await second.say(None)
+    await y
+    await first.say("A", None)
+    await x
     assert capsys.readouterr().out == f"AA\ny (to z):\n\nBB\n\n{RULE}\nx (to z):\n\nAAA\n\n{RULE}\n"
 
 

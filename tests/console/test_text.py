@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import agentflow
+from agentflow._console.batch_progress import BatchProgress
 from agentflow._console.text import cut, dollars, duration, one_line, shown, table, width_of
 
 BIDI = "\u061c\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
@@ -46,3 +48,11 @@ def test_durations(seconds, text):
 
 def test_a_small_cost_does_not_look_free():
     assert [dollars(usd) for usd in (0, 0.000021, 1234.5)] == ["$0.0000", "$0.000021", "$1,234.5000"]
+
+
+def test_the_bar_shows_what_is_done_and_what_is_to_come():
+    bar, cost = BatchProgress(4), {"usage_excluding_cached_inference": {"total_cost": 0.5}}
+    for status in ("done", "failed"):
+        bar.add(agentflow.RowResult({}, status, cost=cost), was_replayed=False)
+    assert bar.line().startswith("[######------] 1/4 rows | 1 failed | $1.0000 | ")
+    assert bar.line().endswith("s, $1.0000 to go")

@@ -4,8 +4,6 @@ import importlib
 
 import pytest
 
-from agentflow._values.left_out import advice_for
-
 from .oracle import ask_oracle
 
 pytestmark = pytest.mark.oracle
@@ -17,9 +15,11 @@ def test_each_name_is_here_or_explains_itself():
     del modules["cache.cosmos_db_cache"]  # It has an error of its own.
     unexplained = []
     for path, names in modules.items():
-        if advice_for(path):
+        try:
+            module = importlib.import_module(f"agentflow.{path}".rstrip("."))
+        except ImportError as error:
+            assert "leaves out" in str(error)
             continue
-        module = importlib.import_module(f"agentflow.{path}".rstrip("."))
         for name in names:
             try:
                 exec(f"from {module.__name__} import {name}", {})

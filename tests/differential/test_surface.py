@@ -5,8 +5,6 @@ from functools import reduce
 
 import pytest
 
-from agentflow._values.left_out import advice_for
-
 from .oracle import ask_oracle
 from .surface import signature_of
 
@@ -64,6 +62,17 @@ def is_present(path, name):
     return True
 
 
+def is_here_or_explained(path, name):
+    module = f"agentflow.{path}".rstrip(".")
+    try:
+        if name:  # A missing name is explained to whoever imports it.
+            exec(f"from {module} import {name.partition('.')[0]}", {})
+        ours(path, name)
+    except (AttributeError, ImportError) as error:
+        return "leaves out" in str(error)
+    return True
+
+
 def misfits(theirs, own):
     """The parameters of theirs that a call could not pass in the same way here, and those that only we require."""
     places = {name: (place, kind, default) for place, (name, kind, default) in enumerate(own)}
@@ -86,8 +95,7 @@ def misfits(theirs, own):
 
 
 def test_each_name_is_here_or_listed(surface):
-    unexplained = [(path, name) for path, name, _ in surface if not advice_for(f"{path}.{name}".strip("."))]
-    missing = {f"{path}.{name}".strip(".") for path, name in unexplained if not is_present(path, name)}
+    missing = {f"{path}.{name}".strip(".") for path, name, _ in surface if not is_here_or_explained(path, name)}
     assert missing == LEFT_OUT
 
 

@@ -1,6 +1,7 @@
 """Flows that are generated from a seed. Their timing differs in every attempt, and their value must not."""
 
 import asyncio
+import hashlib
 import json
 import random
 import signal
@@ -12,7 +13,6 @@ from pathlib import Path
 import anyio
 
 import agentflow
-from agentflow._replay.journal import digest
 from tests.durability.crashes import die, kill_at
 from tests.support.lab import PRICE, entry
 from tests.support.python import run_python
@@ -32,6 +32,10 @@ def generated(seed):
         return [dice.choice(BRANCHES), *(node(depth - 1) for _ in range(dice.randint(2, 3)))]
 
     return ["sequence", node(2), node(2)]
+
+
+def digest(value):
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def model(request):
@@ -214,7 +218,7 @@ class FlowTrial:
     def attempt(self, **kill):
         """Returns whether it was killed."""
         arguments = (self.lab.url, self.name, str(self.folder), self.store, self.seed)
-        preload = (__name__, "agentflow._store.postgres") if "://" in self.store else (__name__,)
+        preload = (__name__, "psycopg") if "://" in self.store else (__name__,)
         ran = run_python("-c", f"from {__name__} import attempt; attempt(*{arguments}, **{kill})", preload=preload)
         assert ran.returncode in (0, 3, -signal.SIGKILL), f"{generated(self.seed)}\n{ran.stderr}"
         if ran.returncode == 3:

@@ -5,14 +5,14 @@ from contextlib import closing
 import pytest
 
 from agentflow import a_initiate_chats
-from agentflow._run import chat_task
 from tests.support.lab import entry, eventually
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
 
 
 async def test_chats_without_a_model_wait_for_a_store_that_is_behind(lab, monkeypatch):
-    monkeypatch.setattr(chat_task, "MOST_CHATS_AHEAD", 10)
+    set_limits(monkeypatch, MOST_CHATS_AHEAD=10)
     begun, user, peer = [], lab.plain("user"), lab.plain("peer")
 
     async def note(_):

@@ -11,8 +11,8 @@ import pytest
 
 import agentflow
 from agentflow import RunChanged, Store, StoreError, ToolContext, a_initiate_chats
-from agentflow._store import sqlite
 from tests.support.lab import entry, tool_calls
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
 
@@ -48,7 +48,7 @@ async def test_a_tools_inputs_count_by_value(lab, tmp_path, first, second):
 
 @pytest.mark.parametrize("is_replaced", [False, True])
 async def test_nothing_is_paid_for_on_a_store_whose_file_is_gone(lab, tmp_path, monkeypatch, is_replaced):
-    monkeypatch.setattr(sqlite, "UNCHECKED_SECONDS", 0)
+    set_limits(monkeypatch, UNCHECKED_SECONDS=0)
     path, queue = tmp_path / "runs.db", [entry(lab.plain("user"), lab.bot("bot"))]
     await a_initiate_chats(queue, store=tmp_path / "other.db")
     async with Store(path) as store:

@@ -5,6 +5,7 @@ import pytest
 
 import agentflow
 from tests.durability.generated_flows import Program, assert_same_run, model
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
 
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.anyio
 async def test_a_flow_that_is_stopped_anywhere_and_resumed_at_another_pace_gives_the_clean_value(
     lab, seed, monkeypatch
 ):
-    monkeypatch.setattr("agentflow._state.flow_order.PATIENCE_SECONDS", 10**6)  # No replay may count on it.
+    set_limits(monkeypatch, PATIENCE_SECONDS=10**6)  # No replay may count on it.
     dice, store = random.Random(seed), agentflow.Store("runs.db")
     steps = {"clean": [], "stopped": []}
 
@@ -60,7 +61,7 @@ async def test_tasks_that_ask_the_same_thing_get_their_own_answers_back(lab, on_
 
 
 async def test_a_task_that_is_far_slower_in_the_replay_is_no_change(lab, monkeypatch):
-    monkeypatch.setattr("agentflow._state.flow_order.PATIENCE_SECONDS", 0)
+    set_limits(monkeypatch, PATIENCE_SECONDS=0)
     bot = lab.bot("bot")
 
     async def run(leader, calls):

@@ -15,8 +15,9 @@ import psycopg
 import pytest
 
 import agentflow
-from agentflow._store import copy_store, schema
+from agentflow._store import schema
 from tests.durability.crashes import build_queue, model
+from tests.store.runs import copy
 from tests.support.lab import Lab
 from tests.support.postgres import postgres, postgres_url  # noqa: F401
 
@@ -35,7 +36,7 @@ def test_it_resumes_and_pays_only_for_what_was_left(lab, tmp_path, version):
 
 
 def test_it_resumes_in_a_copy(lab, tmp_path, postgres_url):  # noqa: F811
-    asyncio.run(copy_store(shutil.copy(FIXTURES / "journal-v1.db", tmp_path), postgres_url))
+    asyncio.run(copy(shutil.copy(FIXTURES / "journal-v1.db", tmp_path), postgres_url))
     assert_it_resumes(lab, tmp_path, postgres_url)
 
 

@@ -9,6 +9,7 @@ import pytest
 import agentflow
 from agentflow import ModelError, RunChanged, Store, ToolContext, a_initiate_chats
 from tests.support.lab import contents, entry, eventually, tool_calls
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
 
@@ -137,7 +138,7 @@ async def test_a_tool_that_reads_the_inputs_notices_that_they_changed(lab, store
 
 
 async def test_another_chats_failure_lets_a_tool_finish(lab, stored, where, monkeypatch):
-    monkeypatch.setattr("agentflow._state.run.GRACE_SECONDS", 60)
+    set_limits(monkeypatch, GRACE_SECONDS=60)
     started, bot = asyncio.Event(), lab.bot("bot", tool_calls(("ship", {})))
 
     async def ship():

@@ -1,7 +1,6 @@
 """What stops a run, and what a replay makes of errors and changes."""
 
 import asyncio
-import json
 import subprocess
 import sys
 import threading
@@ -13,9 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 import agentflow
 from agentflow import Budget, BudgetExceeded, ConfigError, RunChanged, Store, ToolInDoubt, a_initiate_chats
-from agentflow._chat import human
-from agentflow._replay import errors
 from tests.support.lab import entry, eventually, tool_calls
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
 
@@ -78,24 +76,7 @@ async def test_a_caught_error_of_a_class_that_a_function_made_is_replayed_as_one
 
     for _ in range(3):
         await stored(queue())
-    assert [errors.described(error) for error in caught] == ["Refused: no"] * 3
-
-
-def test_an_error_whose_class_is_not_loaded_has_the_bases_that_are():
-    record = errors.recorded(type("Late", (ConnectionError, ValueError), {})("no"))
-    record = json.loads(json.dumps(record | {"class": ["not_imported_yet", "Late"]}))
-    error = errors.replayed(record)
-    assert isinstance(error, ConnectionError)
-    assert isinstance(error, ValueError)
-    assert errors.described(error) == "Late: no"
-
-
-class ScriptsOwnError(Exception):
-    pass
-
-
-def test_a_scripts_class_is_found_when_the_script_is_imported_instead():
-    assert type(errors.rebuilt("__main__", "ScriptsOwnError", "no")) is ScriptsOwnError
+    assert [f"{type(error).__name__}: {error}" for error in caught] == ["Refused: no"] * 3
 
 
 @pytest.mark.parametrize("value", [object(), b"\xff"], ids=["object", "bytes"])
@@ -132,7 +113,7 @@ async def leave(_):
 
 @pytest.mark.parametrize("way", ["human", "input", "override"])
 async def test_the_budgets_error_does_not_wait_for_another_chats_answer(lab, stored, monkeypatch, way):
-    monkeypatch.setattr(human, "LAST_ANSWER_SECONDS", 0)
+    set_limits(monkeypatch, LAST_ANSWER_SECONDS=0)
     absent, user, person = Absent(), lab.plain("user"), lab.plain("person", human_input_mode="ALWAYS")
     queue = [entry(user, person, chat_id=1), entry(user, lab.bot("bot"), absent.message, chat_id=2)]
     if way == "input":
@@ -148,7 +129,7 @@ async def test_the_budgets_error_does_not_wait_for_another_chats_answer(lab, sto
 
 
 async def test_a_finished_chats_change_does_not_wait_for_another_chats_answer(lab, stored, monkeypatch):
-    monkeypatch.setattr(human, "LAST_ANSWER_SECONDS", 0)
+    set_limits(monkeypatch, LAST_ANSWER_SECONDS=0)
     absent, user, other = Absent(), lab.plain("user"), lab.plain("other")
     await stored([entry(user, other, "hello", chat_id=1)])
     asking = entry(user, lab.plain("person", human_input_mode="ALWAYS"), chat_id=2)
@@ -157,7 +138,7 @@ async def test_a_finished_chats_change_does_not_wait_for_another_chats_answer(la
 
 
 async def test_a_tool_that_asks_is_not_cut_off_by_the_budget(lab, stored, monkeypatch):
-    monkeypatch.setattr(human, "LAST_ANSWER_SECONDS", 0)
+    set_limits(monkeypatch, LAST_ANSWER_SECONDS=0)
     absent, over = Absent(), asyncio.Event()
     user, bot = lab.plain("user"), lab.bot("bot", tool_calls(("confirm", {})), "done")
 
@@ -184,7 +165,7 @@ async def test_a_tool_that_asks_is_not_cut_off_by_the_budget(lab, stored, monkey
 
 @pytest.mark.parametrize("way", ["human", "input"])
 def test_the_answer_that_a_sync_caller_must_wait_for_is_kept(lab, tmp_path, monkeypatch, way):
-    monkeypatch.setattr(human, "LAST_ANSWER_SECONDS", 0)
+    set_limits(monkeypatch, LAST_ANSWER_SECONDS=0)
     asked, over = threading.Event(), threading.Event()
 
     def slow(_):

@@ -1,11 +1,12 @@
 import builtins
+import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from agentflow import AgentflowError, ModelError
-from agentflow._replay.errors import described, error_from, rebuilt
+from agentflow._replay.errors import described, error_from, rebuilt, recorded, replayed
 from agentflow._values import errors
 
 KINDS = [
@@ -48,3 +49,20 @@ def test_any_description_gives_an_error_that_says_it(description):
 def test_a_users_class_is_rebuilt_without_running_its_code():
     error = rebuilt(__name__, "Picky", "no")
     assert (type(error), str(error)) == (Picky, "no")
+
+
+def test_an_error_whose_class_is_not_loaded_has_the_bases_that_are():
+    record = recorded(type("Late", (ConnectionError, ValueError), {})("no"))
+    record = json.loads(json.dumps(record | {"class": ["not_imported_yet", "Late"]}))
+    error = replayed(record)
+    assert isinstance(error, ConnectionError)
+    assert isinstance(error, ValueError)
+    assert described(error) == "Late: no"
+
+
+class ScriptsOwnError(Exception):
+    pass
+
+
+def test_a_scripts_class_is_found_when_the_script_is_imported_instead():
+    assert type(rebuilt("__main__", "ScriptsOwnError", "no")) is ScriptsOwnError

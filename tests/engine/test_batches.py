@@ -6,9 +6,9 @@ from pydantic import BaseModel
 
 import agentflow
 from agentflow import Budget, BudgetExceeded, ConfigError, ModelError, RunChanged, Store, a_run_batch, flow, run_batch
-from agentflow._console.batch_progress import BatchProgress
 from tests.models.vendors.batches import BatchVendor
 from tests.support.lab import CALL_COST, contents, entry, paid, tool_calls
+from tests.support.limits import set_limits
 from tests.support.postgres import postgres, postgres_url  # noqa: F401
 
 pytestmark = pytest.mark.anyio
@@ -174,7 +174,7 @@ async def test_each_row_has_a_code_folder_of_its_own(lab, options):
 
 
 async def test_a_function_builds_each_rows_queue_and_items_come_back_from_the_spool(lab, monkeypatch):
-    monkeypatch.setattr("agentflow._run.spool.MOST_BYTES_IN_MEMORY", 1)
+    set_limits(monkeypatch, MOST_BYTES_IN_MEMORY=1)
     user, bot = lab.plain("user"), lab.bot("bot", lambda request: f'{{"label": "{last(request)[0]}"}}')
     rows = [{"id": "a/b", "text": "xy"}, {"id": "a", "text": "z"}]
 
@@ -271,18 +271,10 @@ async def test_reuse_stays_within_its_scope(lab):
     assert len(await Store("runs.db").runs()) == 1
 
 
-def test_the_bar_shows_what_is_done_and_what_is_to_come():
-    bar, cost = BatchProgress(4), {"usage_excluding_cached_inference": {"total_cost": 0.5}}
-    for status in ("done", "failed"):
-        bar.add(agentflow.RowResult({}, status, cost=cost), was_replayed=False)
-    assert bar.line().startswith("[######------] 1/4 rows | 1 failed | $1.0000 | ")
-    assert bar.line().endswith("s, $1.0000 to go")
-
-
 @pytest.mark.parametrize("is_async", [True, False])
 async def test_all_rows_wait_for_the_same_wave_of_a_batch_api(is_async, monkeypatch):
-    monkeypatch.setattr("agentflow._concurrency.bridge.MAX_THREADS", 2)
-    monkeypatch.setattr("agentflow._models.batch.waves.FIRST_POLL_SECONDS", 0.005)
+    set_limits(monkeypatch, MAX_THREADS=2)
+    set_limits(monkeypatch, FIRST_POLL_SECONDS=0.005)
     with BatchVendor("openai") as vendor:
         vendor.otherwise = lambda seen: "ok"
         bot = agentflow.ConversableAgent("bot", llm_config=vendor.config())

@@ -7,16 +7,40 @@ import threading
 import time
 from contextlib import closing
 from contextvars import ContextVar
+from inspect import iscoroutinefunction
 
 import pytest
 
-from agentflow._concurrency import bridge
-from agentflow._concurrency.bridge import block, call
-from tests.support.lab import eventually
+from agentflow import a_initiate_chats, initiate_chats
+from agentflow.testing import ScriptedModel
+from tests.store.runs import plain
+from tests.support.lab import entry, eventually
+from tests.support.limits import set_limits
+
+
+def calling(callback, values, **keys):
+    """A chat that calls this, and keeps its value."""
+
+    def message(*_):
+        values.append(callback())
+        return "hi"
+
+    async def a_message(*_):
+        values.append(await callback())
+        return "hi"
+
+    return entry(plain("a"), plain("b"), a_message if iscoroutinefunction(callback) else message, **keys)
+
+
+def called_back(*callbacks):
+    """Their values, from the parallel chats of one sync call."""
+    values = []
+    initiate_chats([calling(callback, values, prerequisites=[]) for callback in callbacks])
+    return values
 
 
 def nest(depth):
-    return threading.get_ident() if depth == 0 else block(lambda: call(nest, depth - 1))
+    return threading.get_ident() if depth == 0 else called_back(lambda: nest(depth - 1))[0]
 
 
 def test_callbacks_run_on_the_blocked_thread_at_any_depth():
@@ -28,57 +52,61 @@ def test_callbacks_take_turns_on_the_blocked_thread_however_long_they_take():
         time.sleep(0.15)
         return threading.get_ident()
 
-    async def both():
-        return await asyncio.gather(call(slow), call(slow))
-
-    assert block(both) == [threading.get_ident()] * 2
+    assert called_back(slow, slow) == [threading.get_ident()] * 2
 
 
 def test_only_errands_run_while_a_callback_waits_for_a_nested_call():
-    order, is_nested, errand_ran = [], asyncio.Event(), asyncio.Event()
+    """Reading a cache is an errand."""
+
+    class Cache:
+        def get(self, key):
+            order.append(threading.get_ident())
+
+        def set(self, key, value):
+            pass
 
     async def nested():
         is_nested.set()
         await errand_ran.wait()
 
     def outer():
-        block(nested)
+        called_back(nested)
         order.append("outer")
+
+    async def once_nested(_):
+        return await is_nested.wait()
 
     async def other():
         await is_nested.wait()
-        behind = asyncio.create_task(call(order.append, "behind"))
-        await asyncio.sleep(0)
-        order.append(await bridge.call_errand(threading.get_ident))
+        await asyncio.sleep(0.01)
+        await bot.client.a_create(prompt="hi", cache=Cache())
         errand_ran.set()
-        await behind
 
-    async def both():
-        await asyncio.gather(call(outer), other())
-
-    block(both)
+    order, is_nested, errand_ran = [], asyncio.Event(), asyncio.Event()
+    bot = plain("bot", llm_config=ScriptedModel("ok").llm_config)
+    behind = calling(lambda: order.append("behind"), [], when=once_nested)
+    initiate_chats([chat | {"prerequisites": []} for chat in (calling(outer, []), behind, calling(other, []))])
     assert order == [threading.get_ident(), "outer", "behind"]
 
 
 def test_a_thread_bound_object_works_in_a_callback():
     with closing(sqlite3.connect(":memory:")) as database:
-        assert block(lambda: call(lambda: database.execute("SELECT 7").fetchone())) == (7,)
+        assert called_back(lambda: database.execute("SELECT 7").fetchone()) == [(7,)]
 
 
 @pytest.mark.anyio
-async def test_more_nested_callbacks_than_threads_do_not_deadlock():
-    threads = await asyncio.gather(*(call(nest, 3) for _ in range(400)))
-    assert threading.get_ident() not in threads
+async def test_more_nested_callbacks_than_threads_do_not_deadlock(monkeypatch):
+    set_limits(monkeypatch, MAX_THREADS=4)
+    threads = []
+    await a_initiate_chats([calling(lambda: nest(3), threads, chat_id=number) for number in range(40)])
+    assert len(threads) == 40 and threading.get_ident() not in threads
 
 
 def test_callbacks_that_spare_the_caller_run_at_once():
     barrier = threading.Barrier(2)
-
-    async def both():
-        with bridge.sparing_the_caller():
-            return sorted(await asyncio.gather(call(barrier.wait, 20), call(barrier.wait, 20)))
-
-    assert block(both) == [0, 1]
+    bot = plain("bot", llm_config=ScriptedModel(default=lambda _: str(barrier.wait(20))).llm_config)
+    results = initiate_chats([entry(plain("user"), bot, prerequisites=[]) for _ in range(2)])
+    assert sorted(result.summary for result in results) == ["0", "1"]
 
 
 def test_context_variables_cross_both_ways():
@@ -87,9 +115,9 @@ def test_context_variables_cross_both_ways():
 
     def inner():
         variable.set(variable.get() + " inner")
-        return block(lambda: call(variable.get))
+        return called_back(variable.get)
 
-    assert block(lambda: call(inner)) == "outer inner"
+    assert called_back(inner) == [["outer inner"]]
 
 
 @pytest.mark.parametrize("error", [ValueError("mine"), KeyboardInterrupt(), SystemExit(3)])
@@ -98,7 +126,7 @@ def test_an_error_comes_out_as_itself(error):
         raise error
 
     with pytest.raises(type(error)) as caught:
-        block(lambda: call(lambda: block(lambda: call(fail))))
+        called_back(lambda: called_back(fail))
     assert caught.value is error
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 import agentflow
 from agentflow import Budget, BudgetExceeded, ConfigError, RunChanged, Runtime, Store, flow, step
 from tests.support.lab import entry, eventually, tool_calls
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
 STORED = {"store": "runs.db", "run_id": "r"}
@@ -19,7 +20,7 @@ class Plan(BaseModel):
 
 @pytest.fixture(autouse=True)
 def little_patience(monkeypatch):
-    monkeypatch.setattr("agentflow._state.flow_order.PATIENCE_SECONDS", 0.3)
+    set_limits(monkeypatch, PATIENCE_SECONDS=0.3)
 
 
 def echo(lab, name):
@@ -156,7 +157,7 @@ async def test_the_signature_checks_the_inputs_before_anything_is_stored(tmp_pat
 
 
 async def test_a_run_has_a_limit_on_its_chats(lab, monkeypatch):
-    monkeypatch.setattr("agentflow._run.chat_task.MOST_CHATS", 3)
+    set_limits(monkeypatch, MOST_CHATS=3)
     bot = echo(lab, "bot")
 
     @flow

@@ -1,3 +1,4 @@
+import asyncio
 from fractions import Fraction
 
 import pytest
@@ -5,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agentflow
-from agentflow import ChatResult, ConfigError, initiate_chats
-from agentflow._queue.entry import filled
-from agentflow._queue.plan import make_plan
+from agentflow import ConfigError, initiate_chats
+from tests.store.runs import plain
 from tests.support.lab import entry
 
 
@@ -125,6 +125,10 @@ def test_a_long_cycle_is_printed_in_short(lab):
     assert len(str(caught.value)) < 400
 
 
+def start(is_async, queue, **options):
+    return asyncio.run(agentflow.a_initiate_chats(queue, **options)) if is_async else initiate_chats(queue, **options)
+
+
 @pytest.mark.parametrize(
     ("is_async", "keys", "mode"),
     [
@@ -135,8 +139,8 @@ def test_a_long_cycle_is_printed_in_short(lab):
     ],
 )
 def test_chain_or_graph(is_async, keys, mode):
-    a, b = agentflow.ConversableAgent("a"), agentflow.ConversableAgent("b")
-    assert make_plan([entry(a, b, **keys)], is_async=is_async).graph.mode == mode
+    start(is_async, [entry(plain("a"), plain("b"), **keys)], store="runs.db", run_id="r")
+    assert asyncio.run(agentflow.Store("runs.db").load("r")).spec.mode == mode
 
 
 PIECES = {"{name}": None, "{{name}}": "{name}", '{"k": 1}': '{"k": 1}', "{ }": "{ }", "{0}": "{0}", "é": "é"}
@@ -144,7 +148,8 @@ PIECES = {"{name}": None, "{{name}}": "{name}", '{"k": 1}': '{"k": 1}', "{ }": "
 
 @given(st.lists(st.sampled_from(sorted(PIECES))), st.text() | st.just("{name}"))
 def test_inputs_fill_only_named_places_and_only_once(pieces, value):
-    assert filled(" ".join(pieces), {"name": value}) == " ".join(PIECES[piece] or value for piece in pieces)
+    [result] = initiate_chats([entry(plain("a"), plain("b"), " ".join([*pieces, "."]))], inputs={"name": value})
+    assert result.chat_history[0]["content"] == " ".join([*(PIECES[piece] or value for piece in pieces), "."])
 
 
 @pytest.mark.parametrize(
@@ -160,7 +165,7 @@ def test_an_exclusion_that_names_no_chat_is_refused(lab, is_async, right, wrong,
     def plan(excluded):
         user, bot = lab.plain("user"), lab.plain("bot")
         last = entry(user, bot, chat_id="last", finished_chat_indexes_to_exclude_from_carryover=[excluded])
-        return make_plan([entry(user, bot, chat_id="research"), last], is_async=is_async)
+        return start(is_async, [entry(user, bot, chat_id="research"), last])
 
     plan(right)
     with pytest.raises(ConfigError, match=f"Chat 'last': {wrong!r} .* names no chat.*{hint}"):
@@ -171,7 +176,7 @@ def test_an_id_that_a_chain_would_take_for_a_later_position_is_refused(lab):
     user, bot = lab.plain("user"), lab.plain("bot")
     last = entry(user, bot, chat_id=2, finished_chat_indexes_to_exclude_from_carryover=[1])
     with pytest.raises(ConfigError, match="That chat's is 0"):
-        make_plan([entry(user, bot, chat_id=1), last], is_async=False)
+        start(False, [entry(user, bot, chat_id=1), last])
 
 
 def test_a_nested_exclusion_that_names_no_chat_is_refused_at_once(lab):
@@ -181,7 +186,6 @@ def test_a_nested_exclusion_that_names_no_chat_is_refused_at_once(lab):
 
 
 def test_an_exclusion_may_be_any_number_that_equals_a_position(lab):
-    user, bot = lab.plain("user"), lab.plain("bot")
+    user, bot = lab.plain("user"), lab.plain("bot", default_auto_reply="left out")
     queue = [entry(user, bot), entry(user, bot, finished_chat_indexes_to_exclude_from_carryover=[Fraction(0)])]
-    plan = make_plan(queue, is_async=False)  # warnings are errors here
-    assert plan.carryover(1, {0: ChatResult(summary="left out")}) == []
+    assert initiate_chats(queue)[1].chat_history[0]["content"] == "hi"  # warnings are errors here

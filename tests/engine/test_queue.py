@@ -9,6 +9,7 @@ import pytest
 import agentflow
 from agentflow import a_initiate_chats, initiate_chats
 from tests.support.lab import CALL_COST, contents, entry, eventually, paid, tool_calls
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
 
@@ -107,7 +108,7 @@ def test_a_timeout_ends_a_sync_chat_whose_tool_hangs(lab):
 
 
 async def test_cancelling_leaves_no_task_or_thread_and_marks_the_run(lab, monkeypatch):
-    monkeypatch.setattr("agentflow._run.execute.LAST_EVENTS_SECONDS", 60)
+    set_limits(monkeypatch, LAST_EVENTS_SECONDS=60)
     tasks, threads = asyncio.all_tasks(), set(threading.enumerate())
     queue = [entry(lab.plain("user"), lab.bot("bot", lab.hang), chat_id=n) for n in range(5)]
     events = []

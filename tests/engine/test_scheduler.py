@@ -4,13 +4,17 @@ import itertools
 from random import Random
 from unittest.mock import patch
 
+import anyio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from agentflow import BudgetExceeded, ChatResult, StoreError
+from agentflow._concurrency.loop_resources import loop_resources
 from agentflow._queue.graph import Graph, Progress
 from agentflow._queue.scheduler import BLOCKED, SLOTS_PER_COMMIT, STARTS_PER_ROUND, Scheduler, Suspended, run_together
+from agentflow._state import pacing
+from agentflow._state.limiter import Limiter
 
 
 @st.composite
@@ -216,3 +220,48 @@ async def test_other_tasks_get_turns_while_many_chats_start():
     everyone.set()
     await running
     assert max(after - before for before, after in itertools.pairwise([*seen, 200])) == STARTS_PER_ROUND
+
+
+@pytest.mark.anyio
+async def test_a_chat_that_begins_a_second_wait_while_it_queues_leaves_the_place_to_its_nested_chat():
+    limiter, ran = Limiter(1), []
+
+    async def first_tool():
+        async with limiter.waiting("parent"):
+            await limiter.acquire("other")
+
+    async def second_tool():
+        async with limiter.waiting("parent"):
+            await limiter.acquire("nested")
+            ran.append("nested")
+            limiter.forget("nested")
+
+    await limiter.acquire("parent")
+    with anyio.fail_after(5):
+        async with anyio.create_task_group() as group:
+            for tool in (first_tool, second_tool):
+                group.start_soon(tool)
+                await anyio.wait_all_tasks_blocked()
+            limiter.forget("other")
+    assert ran == ["nested"]
+
+
+@pytest.mark.anyio
+async def test_busy_runs_take_turns_and_leave_each_pass_of_the_loop_short(monkeypatch):
+    steps = []
+    monkeypatch.setattr(pacing, "perf_counter", lambda: len(steps) * pacing.SLICE_SECONDS / 10)
+
+    async def run(number):
+        for _ in range(50):
+            await pacing.take_turn()
+            steps.append(number)
+
+    async with loop_resources():
+        runs, seen = [asyncio.create_task(run(number)) for number in range(100)], [0]
+        while not all(task.done() for task in runs):
+            await asyncio.sleep(0)
+            seen.append(len(steps))
+            runs[50].cancel()
+    assert max(later - earlier for earlier, later in itertools.pairwise(seen)) <= 10 + pacing.MOST_AT_ONCE
+    assert len(steps) == 99 * 50
+    assert len(set(steps[:1200])) == 99

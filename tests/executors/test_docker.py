@@ -1,13 +1,12 @@
 import os
-from functools import partial
 from pathlib import Path
 
 import anyio
 import pytest
 
-from agentflow._executors import CodeRunner
 from agentflow.code_utils import execute_code, is_docker_running
 from agentflow.coding import CodeBlock, DockerCommandLineCodeExecutor
+from tests.executors.test_runner import runner
 from tests.support.clock import skip_ahead
 from tests.support.lab import eventually
 
@@ -37,9 +36,9 @@ def test_a_timeout_restarts_the_container(docker, monkeypatch):
 
 @pytest.mark.anyio
 async def test_cancelling_removes_a_scripts_container(docker):
-    runner = CodeRunner({"use_docker": True, "work_dir": "."})
+    agent = runner({"use_docker": True, "work_dir": "."})
     async with anyio.create_task_group() as group:
-        group.start_soon(partial(runner.run, [("sh", "touch ready; sleep 60")]))
+        group.start_soon(agent.a_generate_reply, [{"role": "user", "content": "```sh\ntouch ready; sleep 60\n```"}])
         await eventually(Path("ready").exists)
         group.cancel_scope.cancel()
     start, removal = docker.calls("run", "rm")

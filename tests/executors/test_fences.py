@@ -1,15 +1,20 @@
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentflow._executors.fences import fenced_blocks, named_file
 from agentflow.code_utils import CODE_BLOCK_PATTERN, content_str, extract_code, infer_lang
-from agentflow.coding import MarkdownCodeExtractor
+from agentflow.coding import CodeBlock, LocalCommandLineCodeExecutor, MarkdownCodeExtractor
 from agentflow.coding.utils import silence_pip
 
 PIECES = ["```", "```\n", "\n```", "`", "\n", "\r\n", "\r", " ", "\t", "py", "é", "x = 1", "- ", "> ", "    ", ":"]
+
+
+def fenced_blocks(text):
+    blocks = extract_code(text)
+    return [] if blocks == [("unknown", text)] else blocks
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=30).map("".join))
@@ -44,12 +49,12 @@ def test_any_code_comes_out_as_it_went_in(code):
     ],
 )
 def test_fences_as_models_write_them(text, blocks):
-    assert list(fenced_blocks(text)) == blocks
+    assert fenced_blocks(text) == blocks
 
 
 @pytest.mark.parametrize("text", ["x```a\n" * 20_000, "```" + " " * 100_000, "`a" * 50_000 + "```!"], ids=len)
 def test_huge_text_without_a_block(text):
-    assert list(fenced_blocks(text)) == []
+    assert fenced_blocks(text) == []
 
 
 def test_extract_code():
@@ -79,7 +84,10 @@ def test_infer_lang(code, language):
     ],
 )
 def test_named_file(line, name):
-    assert named_file(f"{line}\nx") == name
+    executor = LocalCommandLineCodeExecutor(work_dir="work")
+    executor.execute_code_blocks([CodeBlock(language="html", code=f"{line}\nx")])
+    [saved] = [path.relative_to("work").as_posix() for path in Path("work").rglob("*") if path.is_file()]
+    assert saved == name if name else saved.startswith("tmp_code_")
 
 
 def test_silence_pip():

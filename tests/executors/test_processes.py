@@ -2,14 +2,13 @@ import fcntl
 import signal
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import anyio
 import pytest
 
-from agentflow._executors import CodeRunner
-from agentflow._executors.processes import MAX_OUTPUT, run_process
+from agentflow.coding import CodeBlock, LocalCommandLineCodeExecutor
+from tests.executors.test_runner import run, runner
 from tests.support.clock import skip_ahead
 from tests.support.lab import eventually
 
@@ -43,9 +42,14 @@ def all_ended():
     return True
 
 
+def execute(language, code):
+    executor = LocalCommandLineCodeExecutor(work_dir="work", timeout=30)
+    return executor.execute_code_blocks([CodeBlock(language=language, code=code)])
+
+
 async def cancel_when_ready(config):
     async with anyio.create_task_group() as group:
-        group.start_soon(partial(CodeRunner(config).run, [("python", HANGS)]))
+        group.start_soon(runner(config).a_generate_reply, [{"role": "user", "content": f"```python\n{HANGS}\n```"}])
         await eventually(Path("work/ready").exists)
         assert not all_ended()
         group.cancel_scope.cancel()
@@ -53,14 +57,14 @@ async def cancel_when_ready(config):
 
 async def test_a_timeout_ends_the_tree(place, monkeypatch):
     skip_ahead(monkeypatch, 30, once=Path("work/ready").exists)
-    assert await CodeRunner(place | {"timeout": 30}).run([("python", HANGS)]) == (1, "\nTimeout")
+    assert await run(place | {"timeout": 30}, ("python", HANGS)) == (1, "\nTimeout")
     assert all_ended()
 
 
-async def test_a_timeout_ends_a_daemon_that_outlives_the_script(monkeypatch):
+def test_a_timeout_ends_a_daemon_that_outlives_the_script(monkeypatch):
     skip_ahead(monkeypatch, 30, once=Path("work/ready").exists)
     Path("work").mkdir()
-    assert (await run_process([sys.executable, "-c", DAEMON], timeout=30, folder=Path("work"))).exit_code is None
+    assert execute("python", DAEMON).exit_code == 124
     assert all_ended()
 
 
@@ -85,23 +89,27 @@ async def test_killing_the_program_ends_the_tree(place):
     await eventually(all_ended)
 
 
-async def test_long_output_keeps_its_start_and_end():
-    run = await run_process(["sh", "-c", "printf first; yes | head -c 20000000; printf last"], timeout=60)
-    assert (run.stdout[:5], run.stdout[-4:], run.stderr) == ("first", "last", "")
-    assert f"[{20_000_009 - MAX_OUTPUT} bytes of output left out]" in run.stdout
-    assert len(run.stdout) < MAX_OUTPUT + 100
+def test_long_output_keeps_its_start_and_end():
+    output = execute("sh", "printf first; yes 2>&- | head -c 20000000; printf last").output
+    assert (output[:5], output[-4:]) == ("first", "last")
+    assert f"[{20_000_009 - 100_000} bytes of output left out]" in output
+    assert len(output) < 100_100
 
 
 @pytest.mark.parametrize(
-    ("command", "exit_code", "stdout"),
+    ("code", "exit_code", "output"),
     [
-        (["sh", "-c", "cat; echo no input"], 0, "no input\n"),
-        (["sh", "-c", r"printf '\377a\r\n'"], 0, "\ufffda\n"),
-        (["sh", "-c", "kill -TERM $$"], -signal.SIGTERM, ""),
-        (["sh", "-c", "exec >&- 2>&-; sleep 0.1; exit 7"], 7, ""),
-        (["no-such-program"], 127, ""),
+        ("cat; echo no input", 0, "no input\n"),
+        (r"printf '\377a\r\n'", 0, "\ufffda\n"),
+        ("kill -TERM $$", -signal.SIGTERM, ""),
+        ("exec >&- 2>&-; sleep 0.1; exit 7", 7, ""),
     ],
 )
-async def test_outcomes(command, exit_code, stdout):
-    run = await run_process(command, timeout=60)
-    assert (run.exit_code, run.stdout) == (exit_code, stdout)
+def test_outcomes(code, exit_code, output):
+    result = execute("sh", code)
+    assert (result.exit_code, result.output) == (exit_code, output)
+
+
+def test_a_missing_program_fails_its_block(monkeypatch):
+    monkeypatch.setenv("PATH", "nowhere")
+    assert execute("bash", "true").exit_code == 127

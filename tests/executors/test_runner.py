@@ -1,18 +1,30 @@
+import asyncio
 import threading
 from pathlib import Path
 
 import anyio
 import pytest
 
-from agentflow._executors import CodeRunner
+from agentflow import ConversableAgent
 from agentflow.coding import CodeResult, LocalCommandLineCodeExecutor, MarkdownCodeExtractor
 from tests.support.clock import skip_ahead
 
 pytestmark = pytest.mark.anyio
 
 
+def runner(config):
+    return ConversableAgent("runner", code_execution_config=config, human_input_mode="NEVER")
+
+
+def code_found(config, messages):
+    found, agent = [], runner(config)
+    agent.execute_code_blocks = lambda blocks: found.extend(code for _, code in blocks) or (0, "")
+    agent.generate_code_execution_reply(messages)
+    return found
+
+
 async def run(config, *blocks):
-    return await CodeRunner(config).run(blocks)
+    return await asyncio.to_thread(runner(config).execute_code_blocks, blocks)
 
 
 def said(code, role="user"):
@@ -33,7 +45,7 @@ def said(code, role="user"):
 )
 def test_bad_configs(config, cause):
     with pytest.raises(ValueError, match=cause):
-        CodeRunner(config).find([])
+        code_found(config, [])
 
 
 @pytest.mark.parametrize("config", [{}, {"executor": "commandline-local"}])
@@ -50,7 +62,7 @@ def test_bad_configs(config, cause):
     ],
 )
 def test_which_messages_are_searched(config, last_n, messages, found):
-    assert [code for _, code in CodeRunner(config | {"last_n_messages": last_n}).find(messages)] == found
+    assert code_found(config | {"last_n_messages": last_n}, messages) == found
 
 
 async def test_output_is_stdout_on_success_and_stderr_on_failure(place):
@@ -107,8 +119,9 @@ async def test_an_override_of_run_code_gets_the_config():
         calls.append((code, options))
         return 0, "ran", None
 
-    runner = CodeRunner({"timeout": 5, "last_n_messages": 2})
-    assert await runner.run([("py", "1"), ("sh", "2")], run_code=run_code) == (0, "\nran\nran")
+    agent = runner({"timeout": 5, "last_n_messages": 2})
+    agent.run_code = run_code
+    assert agent.execute_code_blocks([("py", "1"), ("sh", "2")]) == (0, "\nran\nran")
     assert calls == [("1", {"lang": "python", "filename": None, "timeout": 5}), ("2", {"lang": "sh", "timeout": 5})]
 
 
@@ -129,10 +142,10 @@ async def test_a_plain_executor_runs_off_the_loop():
 @pytest.mark.parametrize("config", [{}, {"use_docker": None}, {"use_docker": ""}, {"use_docker": []}])
 async def test_without_isolation_nothing_runs(config, broken_sandbox, docker, tmp_path):
     docker.stop_engine()
-    runner = CodeRunner(config)
+    agent = runner(config)
     assert docker.calls() == []
     with pytest.raises(RuntimeError, match=r"(?s)no user namespaces.*Docker is not running.*'use_docker': False"):
-        await runner.run([("sh", f"touch {tmp_path}/ran")])
+        agent.execute_code_blocks([("sh", f"touch {tmp_path}/ran")])
     assert not Path("ran").exists()
 
 
@@ -142,7 +155,7 @@ async def test_the_variable_can_choose_the_host(monkeypatch, tmp_path):
     assert Path("ran").exists()
     monkeypatch.setenv("AUTOGEN_USE_DOCKER", "perhaps")
     with pytest.raises(ValueError, match="perhaps"):
-        CodeRunner({})
+        runner({})
 
 
 @pytest.mark.parametrize("config", [{"use_docker": False}, {"executor": "commandline-local"}])

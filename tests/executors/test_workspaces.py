@@ -9,7 +9,6 @@ import anyio
 import pytest
 
 import agentflow
-from agentflow._executors.workspaces import remove_folder, run_workspace
 from agentflow.code_utils import execute_code
 from agentflow.coding import CodeExecutorFactory, LocalCommandLineCodeExecutor
 from agentflow.coding.func_with_reqs import FunctionWithRequirements
@@ -145,12 +144,12 @@ def test_each_scope_has_its_own_part_of_a_work_dir(run, sandbox, name):
 
 
 @pytest.mark.anyio
-async def test_any_scope_gets_one_folder_inside_the_work_dir():
+async def test_any_scope_gets_one_folder_inside_the_work_dir(lab):
     scopes = [".", "..", "/", "a/b", "a_b", "A_b", "a\\b", "é" * 256, "é" * 255, "_scopes", " "]
     executor, folders = LocalCommandLineCodeExecutor(work_dir="coding"), []
     for scope in scopes:
-        async with run_workspace(scope, None):
-            folders.append(executor.work_dir)
+        chat = entry(lab.plain("a"), lab.plain("b"), lambda *_: folders.append(executor.work_dir) or "hi")
+        await agentflow.a_initiate_chats([chat], scope=scope)
     assert {folder.resolve().parent for folder in folders} == {Path("coding/_scopes").resolve()}
     assert len({folder.name.lower() for folder in folders}) == len(scopes)
 
@@ -191,10 +190,14 @@ def test_a_first_releases_run_goes_on_in_an_empty_folder_as_it_did_there(attempt
     assert output(attempt(COUNT, fenced(COUNT))) == "1"
 
 
-def test_removing_a_folder_follows_no_link():
-    Path("kept").mkdir(mode=0o755)
-    Path("work/locked/inner").mkdir(parents=True)
-    Path("work/link").symlink_to("../kept")
-    Path("work/locked").chmod(0o500)
-    remove_folder(Path("work"))
-    assert not Path("work").exists() and stat.S_IMODE(Path("kept").stat().st_mode) == 0o755
+@pytest.mark.anyio
+async def test_removing_a_folder_follows_no_link(lab):
+    kept = Path("kept").resolve()
+    kept.mkdir(mode=0o755)
+    code = f"```sh\nmkdir -p locked/inner; ln -s {kept} link; chmod 500 locked; pwd\n```"
+    runner = lab.plain("runner", code_execution_config={"use_docker": False})
+    results = await agentflow.a_initiate_chats([entry(lab.plain("user"), runner, code)], store="runs.db", run_id="r")
+    folder = Path(results[0].summary.partition("Code output: ")[2].strip())
+    assert (folder / "link").is_symlink()
+    await agentflow.Store("runs.db").delete("r")
+    assert not folder.exists() and stat.S_IMODE(kept.stat().st_mode) == 0o755

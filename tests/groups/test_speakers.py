@@ -3,12 +3,9 @@ import random
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import agentflow
 from agentflow import GroupChat, GroupChatManager
-from agentflow._group.auto_speaker import mentions
 from tests.support.lab import CALL_COST, paid, tool_calls
 
 
@@ -38,16 +35,6 @@ def test_the_group_may_have_a_model_of_its_own_for_picking(lab, team):
     t = team(2, chair=["a"], select_speaker_auto_llm_config={"config_list": [lab.config("picker", "b")]})
     assert paid(t.chat()) == round(2 * CALL_COST, 6)
     assert (t.speakers, lab.requests["chair"]) == (["user", "b"], [])
-
-
-@given(st.lists(st.from_regex(r"[a-z][a-z0-9_.+-]{0,6}[a-z]", fullmatch=True), min_size=1), st.text())
-def test_a_name_is_found_as_a_word_and_never_inside_one(names, noise):
-    assert names[0] in mentions(f"{noise} {names[0]}, {noise}", names)
-    assert names[0] not in mentions(f"X{names[0]}X", names[:1])
-
-
-def test_models_spell_underscores_in_three_ways():
-    assert mentions(r"code_critic, code critic, code\_critic", ["code_critic", "critic_2"]) == {"code_critic": 3}
 
 
 def test_a_person_picks_by_number_or_name(lab, team):

@@ -9,7 +9,6 @@ from pydantic import BaseModel, Field
 
 import agentflow
 from agentflow import Budget
-from agentflow._store import control
 from tests.support.lab import CALL_COST, contents, entry, eventually, paid, tool_calls
 
 pytestmark = pytest.mark.anyio
@@ -59,7 +58,7 @@ async def parked(run):
     """Its chats have unwound. The status says `waiting` before that, if the unwinding is slow."""
 
     async def is_parked():
-        return (await control.state(*run._where)).status == "waiting"
+        return (await run._setup.store.load(run.id, scope=run.scope)).status == "waiting"
 
     await eventually(is_parked)
     assert await run.status() == "waiting"

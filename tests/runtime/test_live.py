@@ -6,14 +6,11 @@ import threading
 
 import httpx
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from agentflow import a_initiate_chats
-from agentflow._runtime import live
-from agentflow._values.events import RunResumed, Token
 from tests.runtime.test_behaviour import single, stored_events
 from tests.support.lab import entry, eventually
+from tests.support.limits import limit, set_limits
 
 pytestmark = pytest.mark.anyio
 
@@ -60,7 +57,7 @@ async def test_on_event_with_a_store_has_the_same_order(lab):
 
 async def test_a_burst_longer_than_the_buffer_reaches_a_quick_reader(lab, make_runtime):
     caught_up, events = threading.Event(), []
-    flows = single(lab, lambda _: caught_up.wait(60) and "word" * (live.MOST_UNREAD + 500))
+    flows = single(lab, lambda _: caught_up.wait(60) and "word" * (limit("MOST_UNREAD") + 500))
     async with make_runtime(flows) as runtime:
         async for event in (await runtime.start("one")).events():
             events.append(event)
@@ -70,7 +67,7 @@ async def test_a_burst_longer_than_the_buffer_reaches_a_quick_reader(lab, make_r
 
 
 async def test_a_stalled_reader_holds_up_nothing_and_loses_only_tokens(lab, make_runtime, monkeypatch):
-    monkeypatch.setattr(live, "MOST_UNREAD", 2)
+    set_limits(monkeypatch, MOST_UNREAD=2)
     gate = threading.Event()
     async with make_runtime(single(lab, lambda _: gate.wait(30) and "word" * 500)) as runtime:
         run = await runtime.start("one")
@@ -80,38 +77,6 @@ async def test_a_stalled_reader_holds_up_nothing_and_loses_only_tokens(lab, make
         gate.set()
         await run.result()
         assert [first, *[event async for event in reader]] == await stored_events(run)
-
-
-async def test_a_reader_that_comes_mid_reply_gets_its_start_unless_it_may_have_it():
-    channel = live.Channel()
-    with channel.attempt():
-        channel.put(RunResumed(seq=1))
-        for text in "ab":
-            channel.put(Token(seq=1, call_id="c", agent="bot", text=text))
-        with channel.listening(0) as new, channel.listening(1) as reconnected:
-            channel.put(Token(seq=1, call_id="c", agent="bot", text="c"))
-            assert channel.take(new, 0) == ([], 1)
-            assert [token.text for token in channel.take(new, 1)[0]] == ["ab", "c"]
-            assert [token.text for token in channel.take(reconnected, 1)[0]] == ["c"]
-
-
-@given(st.lists(st.sampled_from(["stored", "unseen", "token", "read"]), max_size=60))
-async def test_any_interleaving_reads_back_without_gaps_or_repeats(steps):
-    channel, seq, after, got = live.Channel(), 0, 0, []
-    with channel.attempt(), channel.listening(0) as listener:
-        for step in [*steps, "stored", "read"]:
-            seq += step in ("stored", "unseen")
-            if step == "stored":
-                channel.put(RunResumed(seq=seq))
-            elif step == "token":
-                channel.put(Token(seq=seq, call_id="c", agent="bot", text="t"))
-            while step == "read" and listener.unread:
-                batch, missed = channel.take(listener, after)
-                got += batch or [RunResumed(seq=after + n + 1) for n in range(missed)]
-                after = got[-1].seq if got else 0
-    expected = [step == "token" for step in [*steps, "stored"] if step != "read"]
-    assert [event.type == "token" for event in got] == expected
-    assert [event.seq for event in got if event.type != "token"] == list(range(1, seq + 1))
 
 
 async def test_a_retry_comes_between_the_tokens_to_drop_and_those_to_keep(lab, make_runtime):

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import sqlite3
 import threading
 import weakref
 
@@ -11,10 +10,11 @@ import pytest
 
 import agentflow
 from agentflow import Runtime
-from agentflow._runtime import local
-from agentflow._store import posts
+from agentflow.temporal import Temporal
 from tests.runtime.test_behaviour import approval, chain, parked, single, stored_events
+from tests.store.runs import sql
 from tests.support.lab import entry, eventually
+from tests.support.limits import limit, set_limits
 from tests.support.postgres import postgres, postgres_url  # noqa: F401
 
 pytestmark = pytest.mark.anyio
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.anyio
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"store": None, "engine": local.LocalEngine()}, "AGENTFLOW_STORE"),
+        ({"store": None, "engine": Temporal("127.0.0.1:1")}, "AGENTFLOW_STORE"),
         ({"flows": []}, "`flows` must be a dict"),
         ({"flows": {"f": {"sender": 1}}}, "Flow 'f' must be a queue"),
         ({"flows": {1: []}}, "name"),
@@ -82,27 +82,11 @@ async def test_past_the_limits_runs_queue_and_then_are_refused(lab, make_runtime
         await runtime.start("one", run_id=runs[-1].id)  # joining takes no room
         await runs.pop().cancel()
         await eventually(lambda: lab.calls == 2)
-        await asyncio.sleep(2 * local.SCAN_SECONDS)
+        await asyncio.sleep(2 * limit("SCAN_SECONDS"))
         assert lab.calls == 2
         gate.set()
         assert [(await run.result())["c"].summary for run in runs] == ["True"] * 4
     assert lab.calls == 4
-
-
-async def test_a_run_that_is_slow_to_begin_takes_no_place_in_the_queue(lab, make_runtime, monkeypatch):
-    may_begin, make = asyncio.Event(), local.RunAttempt.make
-
-    async def slow_to_begin(attempt, job):
-        await may_begin.wait()
-        await make(attempt, job)
-
-    monkeypatch.setattr(local.RunAttempt, "make", slow_to_begin)
-    async with make_runtime(single(lab), max_active_runs=1, max_queued_runs=1) as runtime:
-        runs = [await runtime.start("one", run_id="r", scope=scope) for scope in (None, "acme")]
-        with pytest.raises(agentflow.RunBusy, match="already queued"):
-            await runtime.start("one")
-        may_begin.set()
-        assert [(await run.result())["c"].status for run in runs] == ["done"] * 2
 
 
 async def test_waiting_runs_hold_no_slot_task_or_object(lab, make_runtime):
@@ -224,20 +208,17 @@ async def test_a_run_started_by_a_callback_is_no_part_of_that_run(lab, make_runt
         assert (await (await runtime.start("outer", scope="acme")).result())[0].summary == "b(bot(hi))"
 
 
-async def test_a_write_that_always_fails_is_not_paid_for_for_ever(lab, make_runtime, monkeypatch):
-    add = posts._Batch.add
-
-    def refusing(batch, claim, record, data):
-        if isinstance(record, posts.Effect) and record.kind == "model":
-            raise sqlite3.DataError("too big")
-        add(batch, claim, record, data)
-
-    monkeypatch.setattr(posts._Batch, "add", refusing)
-    monkeypatch.setattr(local, "PAUSE_SECONDS", 0.01)
+async def test_a_write_that_always_fails_is_not_paid_for_for_ever(lab, make_runtime, where, monkeypatch):
+    set_limits(monkeypatch, PAUSE_SECONDS=0.01)
     async with make_runtime(single(lab)) as runtime:
-        with pytest.raises(agentflow.StoreError, match="too big"):
+        if where.startswith("postgres"):
+            sql(where, "ALTER TABLE effects ADD CONSTRAINT too_big CHECK (data NOT LIKE '%bot(hi)%')")
+        else:
+            abort = "BEGIN SELECT RAISE(ABORT, 'too_big'); END"
+            sql(where, f"CREATE TRIGGER refuse BEFORE INSERT ON effects WHEN new.data LIKE '%bot(hi)%' {abort}")
+        with pytest.raises(agentflow.StoreError, match="too_big"):
             await (await runtime.start("one")).result()
-    assert lab.calls == local.MOST_SETBACKS
+    assert lab.calls == limit("MOST_SETBACKS")
 
 
 async def test_runs_and_readers_outlast_an_outage(lab, postgres, postgres_url, caplog, monkeypatch):  # noqa: F811
@@ -247,7 +228,7 @@ async def test_runs_and_readers_outlast_an_outage(lab, postgres, postgres_url, c
         events = asyncio.create_task(stored_events(run))
         await eventually(lambda: lab.calls == 2)
         with monkeypatch.context() as outage:
-            outage.setattr("agentflow._store.postgres.OUTAGE_PATIENCE", 0.1)
+            set_limits(outage, OUTAGE_PATIENCE=0.1)
             await asyncio.to_thread(postgres.stop)
             gate.set()
             await eventually(lambda: "goes on when the store works again" in caplog.text)

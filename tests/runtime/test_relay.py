@@ -12,7 +12,7 @@ from agentflow import Runtime
 from agentflow._runtime import live, relay
 from agentflow._store import database
 from agentflow._store.notices import Notices
-from agentflow._values.events import ChatStarted, Token
+from agentflow._values.events import ChatStarted, RunResumed, Token
 from tests.runtime.test_live import assert_tokens_are_in_place
 from tests.support.lab import entry, eventually
 
@@ -97,3 +97,35 @@ async def test_notices_fit_and_a_lost_or_repeated_one_leaves_no_hole_and_no_echo
         is_whole = is_whole and step != 0
         got += "".join(token.text for token in inbox.among([], 1))
         assert got == said if is_whole else said.startswith(got)
+
+
+@given(st.lists(st.sampled_from(["stored", "unseen", "token", "read"]), max_size=60))
+async def test_any_interleaving_reads_back_without_gaps_or_repeats(steps):
+    channel, seq, after, got = live.Channel(), 0, 0, []
+    with channel.attempt(), channel.listening(0) as listener:
+        for step in [*steps, "stored", "read"]:
+            seq += step in ("stored", "unseen")
+            if step == "stored":
+                channel.put(RunResumed(seq=seq))
+            elif step == "token":
+                channel.put(Token(seq=seq, call_id="c", agent="bot", text="t"))
+            while step == "read" and listener.unread:
+                batch, missed = channel.take(listener, after)
+                got += batch or [RunResumed(seq=after + n + 1) for n in range(missed)]
+                after = got[-1].seq if got else 0
+    expected = [step == "token" for step in [*steps, "stored"] if step != "read"]
+    assert [event.type == "token" for event in got] == expected
+    assert [event.seq for event in got if event.type != "token"] == list(range(1, seq + 1))
+
+
+async def test_a_reader_that_comes_mid_reply_gets_its_start_unless_it_may_have_it():
+    channel = live.Channel()
+    with channel.attempt():
+        channel.put(RunResumed(seq=1))
+        for text in "ab":
+            channel.put(Token(seq=1, call_id="c", agent="bot", text=text))
+        with channel.listening(0) as new, channel.listening(1) as reconnected:
+            channel.put(Token(seq=1, call_id="c", agent="bot", text="c"))
+            assert channel.take(new, 0) == ([], 1)
+            assert [token.text for token in channel.take(new, 1)[0]] == ["ab", "c"]
+            assert [token.text for token in channel.take(reconnected, 1)[0]] == ["c"]

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 import agentflow
-from agentflow._runtime import attempt
 from tests.runtime.test_behaviour import pay_then_thank, single
 from tests.support.lab import entry, eventually
+from tests.support.limits import set_limits
 from tests.support.python import run_python
 
 pytestmark = pytest.mark.anyio
@@ -15,9 +15,9 @@ pytestmark = pytest.mark.anyio
 SERVICE = """
 import asyncio, os, sys
 import agentflow
-from agentflow._runtime import attempt
+from tests.support.limits import set_limits
 
-attempt.MOST_CRASHES = 2
+set_limits(None, MOST_CRASHES=2)
 
 
 async def message(sender, recipient, context):
@@ -57,7 +57,7 @@ def test_a_run_that_kills_its_process_fails_once_it_gets_no_further(where):
 async def test_restarts_are_no_crashes_and_resuming_a_run_that_was_taken_over_does_nothing(
     lab, make_runtime, monkeypatch
 ):
-    monkeypatch.setattr(attempt, "MOST_CRASHES", 1)
+    set_limits(monkeypatch, MOST_CRASHES=1)
     flows = single(lab, lab.hang)
     for calls in (1, 2, 3):
         async with make_runtime(flows, drain_timeout=0) as runtime:

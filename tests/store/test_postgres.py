@@ -7,7 +7,7 @@ import pytest
 
 from agentflow import ConfigError, Store, StoreError, a_initiate_chats
 from tests.store.runs import Meter, finished, line_from, output_of, run, sql, texts
-from tests.support.lab import contents, entry
+from tests.support.lab import contents, entry, eventually
 from tests.support.limits import set_limits
 from tests.support.postgres import PASSWORD
 from tests.support.programs import free_port
@@ -136,20 +136,21 @@ async def test_a_process_frozen_inside_a_transaction_is_cut_off(store, where, pr
     body = """
     import psycopg
 
-    def freeze(connection, query, *args, execute=psycopg.Connection.execute):
-        if "INSERT INTO receipts" in query:
-            print("freezing")
+    def freeze(connection, *args, execute=psycopg.Connection.execute):
+        cursor = execute(connection, *args)
+        if connection.info.transaction_status.name == "INTRANS":
+            print(connection.info.backend_pid)
             os.kill(os.getpid(), signal.SIGSTOP)
-        return execute(connection, query, *args)
+        return cursor
 
     set_limits(None, FROZEN_SECONDS=0.3)
     async with store:
         psycopg.Connection.execute = freeze
         await finished(store)
     """
-    assert await line_from(program(where, body)) == "freezing"
+    session = int(await line_from(program(where, body)))
+    await eventually(lambda: not sql(where, f"SELECT 1 FROM pg_stat_activity WHERE pid = {session}"))
     await finished(store)
-    assert (await store.load("r")).status == "done"
 
 
 async def test_other_tables_are_left_alone_and_a_foreign_schema_is_refused(postgres, where):

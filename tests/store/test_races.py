@@ -8,9 +8,11 @@ from contextlib import closing
 
 import pytest
 
-from agentflow import AlreadyAnswered, ChatResult, RunBusy, RunCancelled, Store, StoreError
+from agentflow import AlreadyAnswered, ChatResult, RunBusy, RunCancelled, Runtime, Store, StoreError
+from agentflow._runtime import local
 from agentflow._store import claim_run, control, copy_store, copying, sqlite
 from agentflow._values.records import ChatRecord, Effect
+from tests.runtime.test_behaviour import single
 from tests.store.runs import output_of
 from tests.store.samples import finished, question, running, said, spec, texts, types
 
@@ -198,3 +200,19 @@ async def test_the_log_is_folded_in_only_while_nobody_can_write(monkeypatch):
             await log.flush()
             assert os.path.getsize("runs.db-wal") < 400_000
     assert set(refusals) == {"database is locked"}
+
+
+async def test_a_run_that_is_slow_to_begin_takes_no_place_in_the_queue(lab, store, monkeypatch):
+    may_begin, make = asyncio.Event(), local.RunAttempt.make
+
+    async def slow_to_begin(attempt, job):
+        await may_begin.wait()
+        await make(attempt, job)
+
+    monkeypatch.setattr(local.RunAttempt, "make", slow_to_begin)
+    async with Runtime(single(lab), store, max_active_runs=1, max_queued_runs=1) as runtime:
+        runs = [await runtime.start("one", run_id="r", scope=scope) for scope in (None, "acme")]
+        with pytest.raises(RunBusy, match="already queued"):
+            await runtime.start("one")
+        may_begin.set()
+        assert [(await run.result())["c"].status for run in runs] == ["done"] * 2

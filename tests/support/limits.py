@@ -3,13 +3,24 @@
 import pkgutil
 
 MODULES = {
+    "_chat.human": ["LAST_ANSWER_SECONDS"],
     "_concurrency.bridge": ["MAX_THREADS"],
+    "_concurrency.single_flight": ["FAILURES_TO_WATCH"],
     "_http.direct": ["IDLE_SECONDS"],
     "_models.batch.apis": ["FILE_POLL_SECONDS", "OpenAI", "Anthropic", "Gemini"],
     "_models.batch.waves": ["FIRST_POLL_SECONDS", "LONGEST_POLL_SECONDS", "QUIET_SECONDS"],
     "_models.config": ["TIMEOUT"],
     "_models.response": ["ERROR_BODY_SECONDS", "LINGER_SECONDS", "STALE_SECONDS"],
     "_models.retry": ["backoff"],
+    "_run.chat_task": ["MOST_CHATS", "MOST_CHATS_AHEAD"],
+    "_run.execute": ["LAST_EVENTS_SECONDS"],
+    "_run.spool": ["MOST_BYTES_IN_MEMORY"],
+    "_runtime.attempt": ["MOST_CRASHES"],
+    "_runtime.live": ["MOST_UNREAD"],
+    "_runtime.local": ["PAUSE_SECONDS", "SCAN_SECONDS", "MOST_SETBACKS"],
+    "_state.event_bus": ["BACKLOG"],
+    "_state.flow_order": ["PATIENCE_SECONDS"],
+    "_state.run": ["GRACE_SECONDS"],
     "_store.owners": ["LEASE_SECONDS"],
     "_store.postgres": ["OUTAGE_PATIENCE", "SILENCE_SECONDS", "UNANSWERED_SECONDS", "FROZEN_SECONDS", "_REST_SECONDS"],
     "_store.sessions": ["MOST_ROWS_READ"],
@@ -18,11 +29,19 @@ MODULES = {
 }
 
 
+def limit(name):
+    return getattr(*_place_of(name))
+
+
 def set_limits(monkeypatch, **values):
     """A name may be `Class.attribute`. In a program that a test starts, `monkeypatch` is None."""
     for name, value in values.items():
-        [path] = [path for path, names in MODULES.items() if name.partition(".")[0] in names]
-        owner, _, attribute = name.rpartition(".")
-        holder = pkgutil.resolve_name(f"agentflow.{path}:{owner}")
-        assert hasattr(holder, attribute), f"{name} is no longer in agentflow.{path}."
-        (monkeypatch.setattr if monkeypatch else setattr)(holder, attribute, value)
+        (monkeypatch.setattr if monkeypatch else setattr)(*_place_of(name), value)
+
+
+def _place_of(name):
+    [path] = [path for path, names in MODULES.items() if name.partition(".")[0] in names]
+    owner, _, attribute = name.rpartition(".")
+    holder = pkgutil.resolve_name(f"agentflow.{path}:{owner}")
+    assert hasattr(holder, attribute), f"{name} is no longer in agentflow.{path}."
+    return holder, attribute

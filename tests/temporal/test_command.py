@@ -10,7 +10,7 @@ import sys
 import httpx
 import pytest
 
-from agentflow._cli import main
+from agentflow.__main__ import main
 from tests.support.programs import free_port, need
 from tests.temporal.servers import ROOT
 
