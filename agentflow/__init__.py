@@ -3,8 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
-from ._chat.effect import step
 from ._chat.state import CurrentChat, current_chat
+from ._chat.step import step
 from ._executors.workspaces import scope_folder
 from ._queue.entry import QueueEntry
 from ._tools.schemas import ToolContext

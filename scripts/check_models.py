@@ -19,8 +19,8 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.google import GoogleProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
+from agentflow._models.output_limit import listed_maximum
 from agentflow._models.quirks import quirks_of
-from agentflow._models.retry import listed_maximum
 
 ROOT = Path(__file__).parent.parent
 NAME = re.compile(r'"((?:gpt-\d|o\d\b|claude-|gemini-\d)[\w.-]*)"')

@@ -13,8 +13,8 @@ from .._state.settings import ReplyEntry, has_own_config
 from .._values.errors import ConfigAssertion, ConfigError, SenderRequired
 from .._values.messages import Message
 from .callbacks import Stock, call_user, invoke
-from .effect import verdict_of
 from .hooks import process_all_messages_before_reply, process_last_received_message, update_agent_state_before_reply
+from .step import verdict_of
 
 Reply = tuple[bool, Any]
 NO_REPLY: Reply = (False, None)

@@ -9,11 +9,11 @@ from .._queue.participant import Participant
 from .._state.context import current, link
 from .._values.answers import content_without_thoughts
 from .._values.messages import Message
-from .effect import verdict_of
 from .format1_texts import as_recorded
 from .human import ask_as
 from .messages import tell_listener
 from .reply import NO_REPLY, Reply, messages_or_transcript
+from .step import verdict_of
 
 EXIT = "exit"
 ENTER_ENDS = "Enter or 'exit' ends the chat"

@@ -25,7 +25,7 @@ from pathlib import Path
 from types import MethodType, ModuleType
 from typing import Any
 
-from .._chat.effect import step
+from .._chat.step import step
 from .._concurrency.bridge import block
 from .._state.context import current, here
 from .._state.lines import context_of_new_line, name_new_tasks

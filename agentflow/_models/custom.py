@@ -20,9 +20,10 @@ from .._values.secrets import scrub
 from .._values.usage import Usage
 from .config import CLIENT_KEYS, CustomTarget, own_limit
 from .failures import FINISHES, Failure, failure_of_finish, from_status
-from .prices import extra_tokens
+from .media_tokens import extra_tokens
+from .output_limit import AskAgain
 from .rate_limit import Permit
-from .retry import AskAgain, Call
+from .retry import Call
 from .trimming import estimate
 
 PROVIDER = "custom"
@@ -54,12 +55,12 @@ class CustomCall(Call):
         tokens = len(body) + FRAMING_TOKENS
         if files := [part for message in request.messages for part in parts_in(message)]:
             tokens += extra_tokens(files, self.target.model, self.window)
-        quote = self.room.quote(tokens, price.ceiling if price else None)
+        quote = self.output_limit.quote(tokens, price.ceiling if price else None)
         return Attempt(PROVIDER, self.target.model, quote, body, settings=params)
 
     async def send(self, attempt: Attempt, permit: Permit, limit: int | None) -> ModelReply:
         params, timeout = copied(self._params), self.target.timeout  # Clients edit what they are given.
-        self.room.added = limit
+        self.output_limit.added = limit
         if limit:
             params["max_tokens"] = limit
             attempt.body = _encoded(params)
@@ -83,7 +84,7 @@ class CustomCall(Call):
         if ending is not None:
             raise ending
         try:
-            self.room.check(reply)
+            self.output_limit.check(reply)
         except AskAgain as failure:
             if limit is None:  # The limit is the client's own, so another attempt would meet it too.
                 raise Failure(failure.text, ModelError, retry=False) from None

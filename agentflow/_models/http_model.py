@@ -9,16 +9,18 @@ from typing import Any
 from .._values.calls import Attempt, Caller, ModelReply, ModelRequest
 from .._values.errors import ModelError, ModelTimeout
 from .._values.usage import Usage
+from .built_in_tools import TOKENS_PER_USE, limit_uses, most_uses
 from .config import Target
+from .exchange import Exchange, has_own_timeout
 from .failures import Failure
 from .history import History
 from .learned_quirks import StreamEnds, cut_prompt, mended, quirks_for
-from .prices import Price, extra_tokens, price_of, warn_unpriced
+from .media_tokens import extra_tokens
+from .prices import Price, price_of, warn_unpriced
 from .providers import APIS, Answer, Api, Collector, messages
 from .providers.common import SEARCHES, Json, Pause, Reader, tier_in
 from .rate_limit import Permit
-from .request import TOKENS_PER_USE, draft_for, limit_uses, most_uses, warn_once
-from .response import Exchange, has_own_timeout
+from .request import draft_for, warn_once
 from .retry import Call, Paused
 from .trimming import estimate
 
@@ -69,18 +71,18 @@ class HttpCall(Call):
         input_tokens = self._most_input_tokens(len(content)) + uses * TOKENS_PER_USE
         price = self._expected_price()
         ceiling = _with_searches(price, uses) if price else None
-        quote = self.room.quote(input_tokens, ceiling, choices=self._choices, least=draft.least_limit)
+        quote = self.output_limit.quote(input_tokens, ceiling, choices=self._choices, least=draft.least_limit)
         settings = (target.parameters, draft.tools)
         return Attempt(target.endpoint.provider.name, target.model, quote, content, settings=settings)
 
     def _build_body(self) -> Json:
         draft = self._draft
         body = self._api.body(draft)
-        self._limit = self.room.limit(least=draft.least_limit, is_required=draft.is_anthropics)
+        self._limit = self.output_limit.limit(least=draft.least_limit, is_required=draft.is_anthropics)
         if self._limit:
             self._api.set_limit(body, draft, self._limit)
         if self.caller.is_capped and draft.tools:
-            limit_uses(draft, body)
+            limit_uses(draft.quirks.api, draft.tools, body)
         extra = self.target.parameters.get("extra_body")
         if extra:
             body = _merged(body, extra)
@@ -114,7 +116,7 @@ class HttpCall(Call):
     async def send(self, attempt: Attempt, permit: Permit, limit: int | None) -> ModelReply:
         draft = self._draft
         if not draft.limit:
-            self.room.added = limit // self._choices if limit else self._limit
+            self.output_limit.added = limit // self._choices if limit else self._limit
         if limit:
             body = dict(self._body)
             self._api.set_limit(body, draft, max(1, limit // self._choices))
@@ -154,7 +156,7 @@ class HttpCall(Call):
         failure = answer.failure or cut_prompt(self.target, self._draft.messages, size, answer.usage)
         if failure is not None:
             raise failure
-        self.room.check(reply)
+        self.output_limit.check(reply)
         if answer.pause:
             self._pause = answer.pause
             self._pieces.append(reply.usage)

@@ -12,9 +12,9 @@ from .._values.usage import Usage
 from .config import Target
 from .failures import Failure
 from .history import TOOL_FILES
+from .output_limit import AskAgain
 from .providers import Answer
 from .quirks import SAMPLING, Quirks, amended
-from .retry import AskAgain
 
 MAX_REMEMBERED = 1024
 SMALLEST_WINDOW = 1024

@@ -13,9 +13,11 @@ from typing import Any
 from .._values.calls import ModelRequest
 from .._values.errors import ConfigError
 from .._values.messages import Message, copied, text_of
+from .built_in_tools import built_in_tools
 from .config import LIMIT_NAMES, Target
+from .effort import fit_effort
 from .history import GO_ON, History, with_instruction
-from .quirks import EFFORTS, KNOWN, SAMPLING, SYSTEM, Quirks, check_honoured
+from .quirks import KNOWN, SAMPLING, SYSTEM, Quirks, check_honoured
 from .schemas import Schema, closed, inlined, unions_in, with_items
 
 ANTHROPIC_MAX_UNIONS = 16
@@ -288,114 +290,3 @@ def _native_output(wanted: Output, api: str) -> Output | None:
 def _instruction(schema: Schema | None) -> str:
     text = "Give your answer as one JSON object, with nothing before or after it."
     return f"{text} It must follow this JSON schema:\n{json.dumps(schema, ensure_ascii=False)}" if schema else text
-
-
-LEAST_BUDGET = 1024
-"""Anthropic takes no smaller one."""
-
-_BUDGETS = {"none": 0, "minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 24_576, "max": 24_576}
-_GEMINIS_OWN = ("thinking_budget", "thinking_level", "thinking_config")
-
-
-def fit_effort(parameters: dict[str, Any], quirks: Quirks, limit: int | None) -> None:
-    """Change `parameters` in place. A vendor's own setting, such as `thinking`, outranks the effort."""
-    effort = parameters.get("reasoning_effort")
-    if effort not in EFFORTS or "reasoning_effort" in quirks.refused:
-        return
-    effort = parameters["reasoning_effort"] = _nearest(effort, quirks.efforts)
-    if quirks.api == "gemini":
-        _for_gemini(parameters, quirks, effort, limit)
-    elif quirks.thinking == "budget" and quirks.api != "chat":
-        del parameters["reasoning_effort"]
-        if effort != "none" and "thinking" not in parameters:
-            parameters["thinking"] = {"type": "enabled", "budget_tokens": _claudes_budget(effort, limit)}
-    elif quirks.thinking in ("adaptive", "switch") and effort == "none":
-        del parameters["reasoning_effort"]
-        parameters.setdefault("thinking", {"type": "disabled"})
-    elif quirks.thinking == "adaptive":
-        parameters.setdefault("thinking", {"type": "adaptive"})
-
-
-def _nearest(effort: str, taken: frozenset[str]) -> str:
-    """The lowest that the model takes at or above this one, or else its highest."""
-    levels = [level for level in EFFORTS if level in taken]
-    if not levels:
-        return effort
-    return next((level for level in levels if EFFORTS.index(level) >= EFFORTS.index(effort)), levels[-1])
-
-
-def _for_gemini(parameters: dict[str, Any], quirks: Quirks, effort: str, limit: int | None) -> None:
-    del parameters["reasoning_effort"]
-    if not parameters.keys().isdisjoint(_GEMINIS_OWN):
-        return
-    if quirks.thinking == "budget":
-        parameters["thinking_budget"] = min(_BUDGETS[effort], _most_within(limit))
-    else:
-        parameters["thinking_level"] = effort.upper()
-
-
-def _claudes_budget(effort: str, limit: int | None) -> int:
-    if limit and limit <= LEAST_BUDGET:
-        raise ConfigError(f"With a `reasoning_effort`, this model needs a `max_tokens` above {LEAST_BUDGET:,}.")
-    return min(_BUDGETS[effort], _most_within(limit))
-
-
-def _most_within(limit: int | None) -> int:
-    """Thinking counts against the output limit, so half of that is kept for the answer."""
-    if limit is None:
-        return _BUDGETS["max"]
-    return max(limit // 2, LEAST_BUDGET)
-
-
-USUAL_USES = 5
-"""How often a budget lets built-in tools be used in one call, where the request sets no limit."""
-TOKENS_PER_USE = 10_000
-
-_CODE_EXECUTION: dict[str, Message] = {
-    "responses": {"type": "code_interpreter", "container": {"type": "auto"}},
-    "messages": {"type": "code_execution_20250825", "name": "code_execution"},
-    "gemini": {"codeExecution": {}},
-}
-_TOOLS: dict[str, dict[str, Message]] = {
-    "web_search": {
-        "responses": {"type": "web_search"},
-        "messages": {"type": "web_search_20250305", "name": "web_search"},
-        "gemini": {"googleSearch": {}},
-    },
-    "code_execution": _CODE_EXECUTION,
-    "code_interpreter": _CODE_EXECUTION,
-}
-
-
-def built_in_tools(names: Any, api: str, model: str) -> list[Message]:
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name in _TOOLS for name in names):
-        raise ConfigError(f"`built_in_tools` must be a list of 'web_search' and 'code_execution', not {names!r}.")
-    if any(api not in _TOOLS[name] for name in names):
-        raise ConfigError(f"The API of the model {model!r} has no `built_in_tools`.")
-    return [_TOOLS[name][api] for name in names]
-
-
-def limit_uses(draft: Draft, body: dict[str, Any]) -> None:
-    """Ask the provider to use its own tools no more often than a budget reserves for, where its API has a way."""
-    uses = most_uses(draft.tools, body)
-    if uses and draft.quirks.api == "responses":
-        body["max_tool_calls"] = uses
-    elif uses and draft.quirks.api == "messages":
-        body["tools"] = [_with_most_uses(tool) for tool in body["tools"]]
-
-
-def _with_most_uses(tool: Message) -> Message:
-    if str(tool.get("type")).startswith(("web_search", "web_fetch")):
-        return tool | {"max_uses": tool.get("max_uses") or USUAL_USES}
-    return tool
-
-
-def most_uses(tools: list[Message], body: dict[str, Any]) -> int:
-    """How many uses of built-in tools a budget reserves for this request."""
-    uses = sum(tool.get("max_uses") or USUAL_USES for tool in tools if _is_built_in(tool))
-    return int(uses and (body.get("max_tool_calls") or uses))
-
-
-def _is_built_in(tool: Message) -> bool:
-    is_a_function = "function" in tool or "input_schema" in tool or "functionDeclarations" in tool
-    return not is_a_function and tool.get("type") not in ("function", "custom")

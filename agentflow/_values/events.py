@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from .messages import Message
+from .messages import Message, copied
 from .results import ChatId, RunStatus
 
 
@@ -272,4 +272,6 @@ def taken_apart(event: E) -> list[E]:
 
 def own_copy(event: E) -> E:
     """The store and other readers hold the same event, and a message is the one part that readers tend to edit."""
-    return event.model_copy(deep=True) if event.type == "message" else event
+    if event.type == "message":
+        return event.model_copy(update={"message": copied(vars(event)["message"])})
+    return event

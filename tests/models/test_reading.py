@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentflow._models.failures import Failure, from_status
-from agentflow._models.prices import extra_tokens
+from agentflow._models.media_tokens import extra_tokens
 from agentflow._models.providers import APIS
 from agentflow._models.providers.converse import FrameParser
 from agentflow._models.response import EventParser, StreamReader, read_body

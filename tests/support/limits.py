@@ -10,7 +10,7 @@ MODULES = {
     "_models.batch.apis": ["FILE_POLL_SECONDS", "OpenAI", "Anthropic", "Gemini"],
     "_models.batch.waves": ["FIRST_POLL_SECONDS", "LONGEST_POLL_SECONDS", "QUIET_SECONDS"],
     "_models.config": ["TIMEOUT"],
-    "_models.response": ["ERROR_BODY_SECONDS", "LINGER_SECONDS", "STALE_SECONDS"],
+    "_models.exchange": ["ERROR_BODY_SECONDS", "LINGER_SECONDS", "STALE_SECONDS"],
     "_models.retry": ["backoff"],
     "_run.chat_task": ["MOST_CHATS", "MOST_CHATS_AHEAD"],
     "_run.execute": ["LAST_EVENTS_SECONDS"],

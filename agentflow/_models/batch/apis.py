@@ -19,9 +19,9 @@ from ..._http import open_response
 from ..._values.errors import ConfigError
 from ..._values.secrets import scrub
 from ..config import BaseTarget, Target
+from ..exchange import NEVER_SENT, signed
 from ..failures import Failure, from_status
 from ..providers.common import Json
-from ..response import NEVER_SENT, signed
 
 TRANSFER_SECONDS = 1800.0
 """For one upload or download, which may be hundreds of megabytes."""
