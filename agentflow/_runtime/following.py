@@ -85,6 +85,8 @@ class Follower:
                         return
                     elif tokens := inbox.among([], after):
                         yield tokens
+                    elif news is not None and not news.done() and inbox.has_heard_beyond(after):
+                        news.cancel()  # The store has that event, and its tokens need not wait for the next poll.
                     elif news is not None and not news.done() and self._channels.is_open:
                         with anyio.move_on_after(LONGEST_WAIT) as waiting:
                             await listener.woken()

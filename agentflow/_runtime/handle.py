@@ -49,10 +49,7 @@ class RunHandle:
         return await control.status(*self._where)
 
     def events(self, after: int = 0) -> AsyncGenerator[Event, None]:
-        """The stored events whose `seq` is above `after`, then new ones, until the run has ended.
-
-        On SQLite, tokens come only while the run is at work in this process.
-        """
+        """The stored events whose `seq` is above `after`, then new ones, until the run has ended."""
         return self._follower.events(check_count("after", after))
 
     async def questions(self) -> list[Question]:

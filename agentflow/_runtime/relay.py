@@ -23,7 +23,6 @@ from .._store import Store, control
 from .._store.notices import Notice, Notices
 from .._values.events import BaseEvent, Event, Token
 from .live import MOST_UNREAD, Channel, Key, Listener
-from .previews import Previews, Viewers
 
 RENEW_SECONDS = 1.0
 WANTED_SECONDS = 5.0
@@ -57,12 +56,11 @@ def _name_of(key: Key) -> str:
 
 
 class Relay:
-    """A `Runtime`'s end of the exchange. On a store that has no notices, only a viewer gets previews."""
+    """A `Runtime`'s end of the exchange."""
 
     def __init__(self) -> None:
         self.address = os.urandom(8).hex()
         self.notices: Notices | None = None
-        self._viewers: Viewers | None = None
         self.lock = threading.Lock()
         self.wanted: dict[str, dict[str, float]] = {}
         """By run, until when each address wants its tokens."""
@@ -72,10 +70,6 @@ class Relay:
     @asynccontextmanager
     async def opened(self, store: Store) -> AsyncIterator[None]:
         self.notices = notices = await control.notices(store)
-        if notices is None:
-            self._viewers = Viewers(store)
-            yield
-            return
         notices.listen(self.address, self._hear_pieces)
         notices.listen(_WANTS, self._hear_wants)
         renewing = asyncio.create_task(self._renew(notices), name="agentflow-relay")
@@ -89,10 +83,8 @@ class Relay:
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([renewing])
 
-    def source(self, key: Key, *, has_own_channel: bool) -> Source | Previews:
+    def source(self, key: Key, *, has_own_channel: bool) -> Source:
         """Where an attempt puts its events. With `has_own_channel`, this Runtime's readers get them another way."""
-        if self._viewers is not None:
-            return Previews(self._viewers, key)
         source = Source(self, _name_of(key), self.address if has_own_channel else None)
         with self.lock:
             self._sources.add(source)
@@ -204,6 +196,7 @@ class Inbox:
         self.floor = 0
         """Replies that began before this `seq` are over."""
         self._run_id, self._listener, self._cursor = run_id, listener, after
+        self._latest = 0
         self._pieces: deque[Piece] = deque()
         self._ends: deque[int] = deque(maxlen=MOST_UNREAD)
         """The `seq` of each call's last event, once all its pieces have come."""
@@ -215,6 +208,7 @@ class Inbox:
     def put(self, fields: list[Any]) -> None:
         if self.is_closed:
             return
+        self._latest = max(self._latest, fields[0])
         if len(fields) == 1:
             self._ends.append(fields[0])
         elif len(self._pieces) < MOST_UNREAD:
@@ -224,6 +218,11 @@ class Inbox:
     @property
     def is_in_use(self) -> bool:
         return bool(self._pieces or self._lengths)
+
+    def has_heard_beyond(self, seq: int) -> bool:
+        """Whether a sender has told of a later stored event, since this was last asked."""
+        latest, self._latest = self._latest, 0
+        return latest > seq
 
     async def wait_for_last_pieces(self, events: list[Event]) -> None:
         missing = {event.seq for event in events if event.type in _ENDS_A_CALL}

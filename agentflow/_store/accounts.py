@@ -196,7 +196,7 @@ class Books:
             pending.clear()
 
     def _add_to_days(self, amounts: list[tuple[str, str, float]]) -> None:
-        rows = [(scope, day, usd, self._tx.writer) for scope, day, usd in amounts if usd]
+        rows = [(scope, day, usd, self._tx.clocks.writer) for scope, day, usd in amounts if usd]
         self._tx.insert("days", rows, "ON CONFLICT (scope, day, writer) DO UPDATE SET usd = days.usd + excluded.usd")
 
     def save(self) -> None:

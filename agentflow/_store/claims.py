@@ -170,7 +170,7 @@ def _lapsed_claims(tx: Transaction, run: Run, rivals: set[str], patience: float)
             lapsed.add(token)
         elif chat == WHOLE_RUN:
             raise RunBusy(f"Run {run.run_id!r} is being run by another owner.")
-        elif token in rivals and tx.now - max(expires_at - owners.LEASE_SECONDS, tx.up_since) > patience:
+        elif token in rivals and tx.now - max(expires_at - owners.LEASE_SECONDS, tx.clocks.up_since) > patience:
             lapsed.add(token)
     return lapsed
 

@@ -202,8 +202,7 @@ async def watch(store: Store) -> Watch:
         return Watch(database.changes)
 
 
-async def notices(store: Store) -> Notices | None:
-    """None for a store that has none."""
+async def notices(store: Store) -> Notices:
     async with using(store._location) as database:
         return database.notices
 

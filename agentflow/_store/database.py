@@ -7,15 +7,14 @@ import os
 import re
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from typing import NamedTuple, TypeVar
 
 import anyio
 
-from .._concurrency import bridge
 from .._values.errors import ConfigError, StoreError
 from . import owners, runs
-from .notices import Changes, Notice, Notices
+from .notices import Changes, Line, Notice, Notices
 from .reader import Followers, Reader
 from .transaction import Driver, Transaction, Work
 from .worker import Job
@@ -91,9 +90,9 @@ class _LazyDriver:
         self._driver = self._driver or _driver(self._location, self._create)
         self._driver.serve(work)
 
-    def carry(self, notices: Notices) -> None:
+    def line(self) -> AbstractContextManager[Line]:
         assert self._driver is not None
-        self._driver.carry(notices)
+        return self._driver.line()
 
 
 class Database:
@@ -107,13 +106,14 @@ class Database:
         self._followers = Followers()
         self._reader: Reader | None = None
         self.changes = Changes(are_announced=location.is_server)
-        self.notices = Notices(self._driver.carry) if location.is_server else None
+        self.notices = Notices(self._driver.line)
+        """On SQLite they only carry tokens, since asking a file for other news costs little."""
         self.writer = Writer(self._driver, self.changes, self._committed)
 
     def _committed(self, last_seqs: dict[int, int], changes_runs: bool) -> None:
         self._followers.tell(last_seqs)
         self.changes.count += changes_runs
-        if self.notices is not None:
+        if self.location.is_server:
             self.listen_for_changes()
             for number, last_seq in last_seqs.items():
                 self.notices.send(_EVENTS, [number, last_seq])
@@ -121,7 +121,7 @@ class Database:
                 self.notices.send(_CHANGES, [])
 
     def listen_for_changes(self) -> None:
-        if self.notices is not None:
+        if self.location.is_server:
             self.notices.listen(_CHANGES, self._hear_changes)
 
     def _hear_changes(self, _: list[Notice]) -> None:
@@ -152,7 +152,7 @@ class Database:
 
     async def news(self, run_id: str, scope: str | None, after: int) -> asyncio.Future[None]:
         """A future that is done once the run has an event after this one. Cancel it if it is no longer needed."""
-        if self.notices is not None:
+        if self.location.is_server:
             self.notices.listen(_EVENTS, self._hear_events)
         reader, future = self._reading(), asyncio.get_running_loop().create_future()
         number = (await self.read(lambda tx: runs.get(tx, run_id, scope))).number
@@ -176,7 +176,7 @@ class Database:
             if self._users == 0:
                 raise StoreError(f"The store {self.location.name} is closed.")
             if self._reader is None or self._reader.failure is not None:
-                self._reader = Reader(self._driver, self._followers, self.notices is not None)
+                self._reader = Reader(self._driver, self._followers, self.location.is_server)
             return self._reader
 
     async def release(self) -> None:
@@ -196,8 +196,7 @@ class Database:
                 finally:
                     self.writer.stop()
                 await self.writer.stopped()
-                if self.notices is not None:
-                    await bridge.in_thread(self.notices.close)
+                await self.notices.close()
         finally:
             owners.open_here.discard(self.writer.owner)
 

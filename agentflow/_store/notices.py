@@ -7,13 +7,20 @@ from __future__ import annotations
 
 import json
 import logging
+import selectors
+import socket
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Protocol
+
+from .._concurrency import bridge
 
 SLOW_POLL_SECONDS = 1.0
+GATHER_SECONDS = 0.005
+"""Between two sendings."""
 MOST_UNSENT = 20_000
 """While the server does not answer, further notices are dropped."""
 PAYLOAD_BYTES = 7900
@@ -21,29 +28,43 @@ PAYLOAD_BYTES = 7900
 
 Notice = list[Any]
 Hearer = Callable[[list[Notice]], None]
+Parcel = tuple[str, str]
+"""A topic, and some of its notices as JSON."""
 
 logger = logging.getLogger("agentflow")
 
 
+class Line(Protocol):
+    """How one kind of database carries notices. It raises `OSError` when it breaks, and is then opened anew."""
+
+    def fileno(self) -> int:
+        """It is readable when there may be something to receive."""
+
+    def listen(self, topics: Collection[str]) -> None:
+        """Listen to these topics only. It is called about once a second at least."""
+
+    def send(self, parcels: Sequence[Parcel]) -> None: ...
+
+    def receive(self) -> list[Parcel]:
+        """It does not wait."""
+
+
 class Notices:
-    """What waits to be sent, and who listens. The driver carries notices on a thread, which starts at the first use.
+    """What waits to be sent, and who listens. A thread carries the notices, and starts at the first use.
 
     A topic's name has at most 24 letters and digits. Each notice, as JSON, fits in `PAYLOAD_BYTES`.
     """
 
-    def __init__(self, carry: Callable[[Notices], None]) -> None:
+    def __init__(self, open_line: Callable[[], AbstractContextManager[Line]]) -> None:
         self.hearers: dict[str, list[Hearer]] = {}
         """It is replaced and never changed, so that the thread can read it without the lock."""
-        self.is_closing = False
-        self.ring: Callable[[], None] = lambda: None
-        """The driver sets this to what wakes its thread."""
+        self._open_line = open_line
+        self._is_closing = False
+        self._clapper: socket.socket | None = None
+        """A byte to it wakes the thread."""
         self._lock = threading.Lock()
         self._unsent: list[tuple[str, Notice]] = []
-        self._thread = threading.Thread(target=carry, args=[self], name="agentflow-store-notices", daemon=True)
-
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self._unsent)
+        self._thread = threading.Thread(target=self._carry, name="agentflow-store-notices", daemon=True)
 
     def send(self, topic: str, notice: Notice) -> None:
         """One process's notices on one topic arrive in order, also at that process itself."""
@@ -66,12 +87,51 @@ class Notices:
             self.hearers = {topic: hearers for topic, hearers in kept.items() if hearers}
 
     def _wake(self) -> None:
-        if self._thread.ident is None and not self.is_closing:
+        if self._thread.ident is None and not self._is_closing:
             self._thread.start()
-        self.ring()
+        if self._clapper is not None:
+            with suppress(OSError):  # It is ringing already, or closed.
+                self._clapper.send(b"!")
 
-    def take(self) -> list[tuple[str, str]]:
-        """All that waits, as topics with their payloads."""
+    def _carry(self) -> None:
+        bell, clapper = socket.socketpair()
+        with bell, clapper:
+            clapper.setblocking(False)
+            bell.settimeout(SLOW_POLL_SECONDS)
+            self._clapper = clapper
+            while self._unsent or not self._is_closing:
+                try:
+                    with self._open_line() as line, selectors.DefaultSelector() as selector:
+                        selector.register(bell, selectors.EVENT_READ)
+                        selector.register(line.fileno(), selectors.EVENT_READ)
+                        self._carry_on(line, selector, bell)
+                except OSError:
+                    self.take()  # The slow poll makes up for these.
+                    if not self._is_closing:
+                        with suppress(TimeoutError):
+                            bell.recv(4096)
+                            time.sleep(0 if self._is_closing else 0.1)
+
+    def _carry_on(self, line: Line, selector: selectors.BaseSelector, bell: socket.socket) -> None:
+        topics: set[str] = set()
+        send_at = 0.0
+        while self._unsent or not self._is_closing:
+            before, topics = topics, set(self.hearers)
+            line.listen(topics)
+            for topic in topics - before:
+                self.deliver(topic, "[]")
+            if self._unsent and (self._is_closing or time.monotonic() >= send_at):
+                line.send(self.take())
+                send_at = time.monotonic() + GATHER_SECONDS
+            for topic, payload in line.receive():
+                self.deliver(topic, payload)
+            if not self._is_closing:
+                ready = selector.select(send_at - time.monotonic() if self._unsent else SLOW_POLL_SECONDS)
+                if any(key.fileobj is bell for key, _ in ready):
+                    bell.recv(4096)
+
+    def take(self) -> list[Parcel]:
+        """All that waits."""
         with self._lock:
             unsent, self._unsent = self._unsent, []
         by_topic = defaultdict(list)
@@ -87,13 +147,13 @@ class Notices:
         except Exception:
             logger.exception("A notice from another process of the store could not be read.")
 
-    def close(self) -> None:
-        """Blocks for a moment, so that the last notices go out."""
+    async def close(self) -> None:
+        """Waits for a moment, so that the last notices go out."""
         with self._lock:
-            self.is_closing = True
-            self.ring()
+            self._is_closing = True
+            self._wake()
         if self._thread.ident is not None:
-            self._thread.join(SLOW_POLL_SECONDS)
+            await bridge.in_thread(lambda: self._thread.join(SLOW_POLL_SECONDS))
 
 
 def _packed(parts: list[str]) -> Iterator[str]:

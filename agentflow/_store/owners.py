@@ -24,7 +24,7 @@ def renew(tx: Transaction, owner: str) -> None:
 
 def living(tx: Transaction) -> list[str]:
     # Nobody could renew while the server was down.
-    in_grace = tx.now < tx.up_since + LEASE_SECONDS
+    in_grace = tx.now < tx.clocks.up_since + LEASE_SECONDS
     return [
         owner
         for owner, host, pid, born, expires_at in tx.rows("SELECT owner, host, pid, born, expires_at FROM owners")

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,9 +19,9 @@ import aiosqlite
 from .._concurrency import bridge
 from .._values import private_files
 from .._values.errors import StoreError
-from . import schema
-from .notices import Notices
-from .transaction import PAGE_ROWS, Row, Transaction, Work
+from . import loopback, schema
+from .notices import Line
+from .transaction import PAGE_ROWS, Clocks, Row, Transaction, Work
 
 T = TypeVar("T")
 
@@ -56,8 +56,8 @@ class SqliteDriver:
         # like the one that starts it, so it never holds up exit.
         asyncio.run(self._serve(work), debug=False)
 
-    def carry(self, notices: Notices) -> None:
-        """SQLite has no notices. Its processes ask often instead, which costs little on one host."""
+    def line(self) -> AbstractContextManager[Line]:
+        return loopback.line(self.name)
 
     async def _serve(self, work: Work) -> None:
         threads: list[threading.Thread] = []
@@ -300,9 +300,14 @@ class _Connection(sqlite3.Connection):
 
 class _Transaction(Transaction):
     def __init__(self, raw: _Connection) -> None:
-        super().__init__(time.time())
+        super().__init__()
+        self._clocks = Clocks(time.time())
         self._raw = raw
         self.needs_rebuilding = False
+
+    @property
+    def clocks(self) -> Clocks:
+        return self._clocks
 
     def rebuild_afterwards(self) -> None:
         self.has_erased = self.needs_rebuilding = True

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from itertools import chain
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from .notices import Notices
+from .notices import Line
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -21,24 +22,36 @@ PAGE_ROWS = 512
 _CHUNKS = (256, 64, 16)
 
 
+class Clocks(NamedTuple):
+    now: float
+    up_since: float = 0.0
+    """When the database's server started."""
+    writer: int = 0
+    """No other transaction has this number at the same time."""
+
+
 class Transaction(ABC):
     """SQL has `?` for each value. Work on a transaction may run again, so it changes nothing else."""
 
-    writer = 0
-    """No other transaction has this number at the same time."""
     keeping = ""
     """At the end of a SELECT, this keeps others from deleting its rows."""
     like = "LIKE"
     """The operator that matches a pattern in any case."""
 
-    def __init__(self, now: float, up_since: float = 0.0) -> None:
-        self.now = now
-        """By the database's clock."""
-        self.up_since = up_since
+    def __init__(self) -> None:
         self.moved: dict[int, int] = {}
         """The last `seq` of each run that gained events."""
         self.has_erased = False
         """Whether it deleted text, which must then leave the database's log too."""
+
+    @property
+    @abstractmethod
+    def clocks(self) -> Clocks: ...
+
+    @property
+    def now(self) -> float:
+        """By the database's clock."""
+        return self.clocks.now
 
     def rebuild_afterwards(self) -> None:  # noqa: B027
         """Have the database write its file anew, so that no stale copy of a deleted row stays in it."""
@@ -51,7 +64,8 @@ class Transaction(ABC):
     def rows(self, sql: str, *values: Any) -> list[Row]: ...
 
     @abstractmethod
-    def execute(self, sql: str, *values: Any) -> None: ...
+    def execute(self, sql: str, *values: Any) -> None:
+        """It may wait for the next query or the commit, and then fail there."""
 
     @abstractmethod
     def pages(self, sql: str) -> Iterator[list[Row]]:
@@ -121,8 +135,8 @@ class Driver(Protocol):
     def serve(self, work: Work) -> None:
         """Connect, check and migrate the format, do the work until it is over, and close."""
 
-    def carry(self, notices: Notices) -> None:
-        """Send and deliver notices until they close, if this kind of database can."""
+    def line(self) -> AbstractContextManager[Line]:
+        """Open a line for notices to the store's other processes."""
 
 
 def marks(values: Collection[Any]) -> str:

@@ -8,14 +8,14 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._runtime import Runtime, previews
+from .._runtime import Runtime
 from .._store import Store, control
 from .._store.codec import chat_key
 from .._values.errors import AgentflowError
 from .._values.events import CallCost, ChatEnded, ChatStarted, Event, Retry, RunResumed, Token
-from .._values.results import ChatId
 
 IDLE_SECONDS = 5.0
+SHOWN_CHARACTERS = 2000
 EVENTS_BACK = 1000
 """A reply that is under way is sent whole only to a reader that starts before its call."""
 
@@ -26,18 +26,12 @@ class _Followed:
     replies: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)
     """By chat and call."""
 
-    def preview(self, chat_id: ChatId, call_id: str, agent: str, text: str) -> None:
-        replies = self.replies.setdefault(chat_key(chat_id), {})
-        replies[call_id] = {"call_id": call_id, "agent": agent, "text": text}
-        if not text:
-            del replies[call_id]
-
     def note(self, event: Event) -> None:
         chat = chat_key(event.chat_id)
         if isinstance(event, Token):
             empty = {"call_id": event.call_id, "agent": event.agent, "text": ""}
             reply = self.replies.setdefault(chat, {}).setdefault(event.call_id, empty)
-            reply["text"] = (reply["text"] + event.text)[-previews.SHOWN_CHARACTERS :]
+            reply["text"] = (reply["text"] + event.text)[-SHOWN_CHARACTERS:]
         elif isinstance(event, CallCost | Retry):
             self.replies.get(chat, {}).pop(event.call_id, None)
         elif isinstance(event, ChatStarted | ChatEnded):
@@ -83,9 +77,6 @@ class Replies:
         # The page's other requests report a store that fails or a run that is gone.
         with suppress(AgentflowError):
             state = await control.state(self._store, run_id, scope)
-            if await control.notices(self._store) is None:
-                await previews.receive(self._store, (run_id, scope), followed.preview)
-                return
             # With no flows, a Runtime takes up no run and only listens.
             async with Runtime({}, self._store) as runtime:
                 run = await runtime.get(run_id, scope=scope)

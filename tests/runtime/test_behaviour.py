@@ -146,7 +146,7 @@ async def test_scopes_keep_equal_ids_apart(lab, make_runtime):
                 await runtime.get("r", scope=scope)
 
 
-async def test_events_have_no_gaps_and_replay_from_any_cursor(lab, make_runtime, has_tokens):
+async def test_events_have_no_gaps_and_replay_from_any_cursor(lab, make_runtime):
     async with make_runtime(single(lab, "three small words")) as runtime:
         run = await runtime.start("one")
         live = [event async for event in run.events()]
@@ -157,7 +157,7 @@ async def test_events_have_no_gaps_and_replay_from_any_cursor(lab, make_runtime,
     assert [event.type for event in kept] == [
         *("run_started", "chat_started", "message", "cost", "message", "chat_ended", "run_ended")
     ]
-    assert "".join(e.text for e in live if e.type == "token") == ("three small words" if has_tokens else "")
+    assert "".join(e.text for e in live if e.type == "token") == "three small words"
 
 
 async def test_another_runtime_follows_and_answers(lab, make_runtime):

@@ -20,10 +20,10 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-async def elsewhere(postgres_url, monkeypatch):
-    """A Runtime with connections of its own, as in another process."""
+async def elsewhere(where, monkeypatch):
+    """A Runtime that makes no call, and so gets tokens as one in another process does."""
     monkeypatch.setattr(relay, "LATE_SECONDS", 20)
-    async with Runtime({}, store=f"{postgres_url}?application_name=elsewhere") as runtime:
+    async with Runtime({}, store=f"{where}?application_name=elsewhere" if "://" in where else where) as runtime:
         yield runtime
 
 
@@ -31,14 +31,14 @@ async def events_of(runtime, scope=None):
     return [event async for event in (await runtime.get("r", scope=scope)).events()]
 
 
-async def test_each_scope_gets_all_its_own_tokens_in_place(lab, postgres_url, elsewhere):
+async def test_each_scope_gets_all_its_own_tokens_in_place(lab, where, elsewhere):
     gate = threading.Event()
 
     def flow(inputs):
         bot = lab.bot("bot", lambda request: gate.wait(30) and request["messages"][-1]["content"] * 300)
         return [entry(lab.plain("user"), bot, f"{inputs['who']} {n}", chat_id=n, max_turns=1) for n in (1, 2)]
 
-    async with Runtime({"f": flow}, store=postgres_url) as runtime:
+    async with Runtime({"f": flow}, store=where) as runtime:
         for scope in ("acme", "zenith"):
             await runtime.start("f", run_id="r", scope=scope, inputs={"who": scope})
         readers = asyncio.gather(events_of(elsewhere, "acme"), events_of(elsewhere, "zenith"))
@@ -53,7 +53,7 @@ def is_following(runtime, count):
     return len(database._open[runtime.store._location]._followers.runs()) == count
 
 
-async def test_a_reader_that_comes_mid_reply_gets_its_start(lab, postgres_url, elsewhere):
+async def test_a_reader_that_comes_mid_reply_gets_its_start(lab, where, elsewhere):
     has_begun, may_end = asyncio.Event(), asyncio.Event()
 
     class Model:
@@ -64,7 +64,7 @@ async def test_a_reader_that_comes_mid_reply_gets_its_start(lab, postgres_url, e
             yield " and the end"
 
     bot = lab.plain("bot", llm_config={"model": "own", "model_client": Model(), "price": [0, 0]})
-    async with Runtime({"f": [entry(lab.plain("user"), bot, max_turns=1)]}, store=postgres_url) as runtime:
+    async with Runtime({"f": [entry(lab.plain("user"), bot, max_turns=1)]}, store=where) as runtime:
         await runtime.start("f", run_id="r")
         await has_begun.wait()
         events = []
@@ -78,7 +78,8 @@ async def test_a_reader_that_comes_mid_reply_gets_its_start(lab, postgres_url, e
 @given(st.lists(st.one_of(st.text(min_size=1), st.sampled_from(["\0\ud800\U0001f30a" * 500, 0, 1])), max_size=20))
 async def test_notices_fit_and_a_lost_or_repeated_one_leaves_no_hole_and_no_echo(steps):
     sender, said, got, is_whole = relay.Relay(), "", "", True
-    sender.notices = Notices(lambda _: None)
+    sender.notices = Notices(None)
+    sender.notices._wake = lambda: None
     source = sender.source(("r", None), has_own_channel=False)
     sender.wanted[source.name] = {"reader": float("inf")}
     inbox = relay.Inbox("r", live.Channel(), live.Listener(0), 0)

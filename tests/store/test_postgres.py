@@ -1,13 +1,13 @@
 import asyncio
+import os
 import traceback
 from contextlib import ExitStack
 
-import psycopg
 import pytest
 
 from agentflow import ConfigError, Store, StoreError, a_initiate_chats
-from tests.store.runs import Meter, finished, line_from, output_of, run, sql, texts
-from tests.support.lab import contents, entry, eventually
+from tests.store.runs import Meter, finished, output_of, run, sql, texts
+from tests.support.lab import contents, entry
 from tests.support.limits import set_limits
 from tests.support.postgres import PASSWORD
 from tests.support.programs import free_port
@@ -34,24 +34,10 @@ async def test_a_run_goes_on_through_a_restart_of_the_server(store, postgres, mo
     assert (await texts(store), (await store.load("r")).calls) == (contents(result), len(meter.requests))
 
 
-@pytest.mark.parametrize("arrives", [True, False])
-async def test_a_commit_whose_reply_is_lost_counts_once(store, monkeypatch, arrives):
-    execute, cuts, seen = psycopg.Connection.execute, [], []
-
-    def cut_once(connection, query, *args):
-        if "INSERT INTO receipts" not in query or cuts:
-            return execute(connection, query, *args)
-        cuts.append(arrives and execute(connection, query, *args))
-        connection.close()
-        raise psycopg.OperationalError("the connection was cut")
-
-    async def answer(request):
-        monkeypatch.setattr(psycopg.Connection, "execute", cut_once)
-        return "once"
-
-    await run(store, Meter(answer).chat(), on_event=seen.append)
-    assert (len(cuts), [event.seq for event in seen if event.type != "token"]) == (1, list(range(1, 8)))
-    assert (await texts(store), (await store.load("r")).calls) == (["hi", "once"], 1)
+async def test_a_write_that_is_larger_than_the_sockets_buffers_is_whole(store):
+    long = os.urandom(2**22).hex()
+    await run(store, Meter(long).chat())
+    assert await texts(store) == ["hi", long]
 
 
 async def test_a_long_outage_fails_the_run_which_then_resumes(store, postgres, monkeypatch):
@@ -101,7 +87,7 @@ async def test_a_frozen_server_is_not_waited_for_like_one_that_restarts(store, p
         stack.enter_context(postgres.frozen())
         return "lost"
 
-    set_limits(monkeypatch, UNANSWERED_SECONDS=1, OUTAGE_PATIENCE=600, _REST_SECONDS=600)
+    set_limits(monkeypatch, UNANSWERED_SECONDS=1, OUTAGE_PATIENCE=600, REST_SECONDS=600)
     with ExitStack() as stack:
         with pytest.raises(StoreError, match=r"does not answer.*no sign of life"):
             await run(store, Meter(freeze).chat())
@@ -130,27 +116,6 @@ async def test_a_long_statement_is_waited_for_even_if_the_server_takes_no_more_c
     await store.delete("r")
     sql(postgres.url(), f"ALTER DATABASE {database} ALLOW_CONNECTIONS true")
     assert sql(where, "SELECT last_value, is_called FROM tries") == [(1, True)]
-
-
-async def test_a_process_frozen_inside_a_transaction_is_cut_off(store, where, program):
-    body = """
-    import psycopg
-
-    def freeze(connection, *args, execute=psycopg.Connection.execute):
-        cursor = execute(connection, *args)
-        if connection.info.transaction_status.name == "INTRANS":
-            print(connection.info.backend_pid)
-            os.kill(os.getpid(), signal.SIGSTOP)
-        return cursor
-
-    set_limits(None, FROZEN_SECONDS=0.3)
-    async with store:
-        psycopg.Connection.execute = freeze
-        await finished(store)
-    """
-    session = int(await line_from(program(where, body)))
-    await eventually(lambda: not sql(where, f"SELECT 1 FROM pg_stat_activity WHERE pid = {session}"))
-    await finished(store)
 
 
 async def test_other_tables_are_left_alone_and_a_foreign_schema_is_refused(postgres, where):

@@ -9,6 +9,7 @@ from dataclasses import replace
 from datetime import timedelta
 from urllib.parse import quote
 
+import psycopg
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +17,10 @@ from hypothesis import strategies as st
 from agentflow import Budget, BudgetExceeded, ConfigError, RunBusy, Store
 from agentflow._store import claim_run, control, copy_store, copying, notices, runs
 from agentflow._store import postgres as driver
-from tests.store.runs import sql
+from agentflow._store.postgres import locks
+from agentflow._store.postgres.session import Session
+from agentflow._store.writer import Writer
+from tests.store.runs import line_from, sql
 from tests.store.samples import ONE_DOLLAR, charge, finished, running, said, spec, texts
 
 pytestmark = pytest.mark.anyio
@@ -31,7 +35,7 @@ async def stores(postgres_url):
 @asynccontextmanager
 async def in_the_middle_of(store, work):
     began, may_end = threading.Event(), threading.Event()
-    task = asyncio.create_task(store._write(lambda tx: (work(tx), began.set(), may_end.wait(30))))
+    task = asyncio.create_task(store._write(lambda tx: (work(tx), tx.value("SELECT 1"), began.set(), may_end.wait(30))))
     await asyncio.to_thread(began.wait, 30)
     try:
         yield
@@ -41,7 +45,7 @@ async def in_the_middle_of(store, work):
 
 
 async def test_a_write_in_progress_holds_up_no_other_run_of_its_scope(stores, monkeypatch):
-    monkeypatch.setattr(driver, "FROZEN_SECONDS", 60)
+    monkeypatch.setattr(locks, "FROZEN_SECONDS", 60)
     long = said("the same long text " * 100)
     await finished(stores[0], "first", long.model_copy(), charge("a"))
 
@@ -112,7 +116,7 @@ async def test_shared_texts_stay_whole_and_go_with_their_last_run(stores, postgr
 
 
 async def test_a_write_that_needs_many_locks_takes_the_whole_store(stores, monkeypatch):
-    monkeypatch.setattr(driver, "MOST_LOCKS", 2)
+    monkeypatch.setattr(locks, "MOST_LOCKS", 2)
     await asyncio.gather(*(finished(stores[n % 2], f"r{n}", said("hi")) for n in range(8)))
     assert sum(await asyncio.gather(*(store.prune(older_than=timedelta()) for store in stores))) == 8
 
@@ -141,6 +145,48 @@ async def test_events_and_cancels_come_by_notice_or_else_by_the_slow_poll(stores
             await log.keep_alive()
 
 
+@pytest.mark.parametrize("arrives", [True, False])
+async def test_a_commit_whose_reply_is_lost_counts_once(stores, monkeypatch, arrives):
+    exchange, cuts = Session.exchange, []
+
+    def cut_once(session, statements):
+        if "INSERT INTO receipts" not in str(statements) or cuts:
+            return exchange(session, statements)
+        cuts.append(arrives and exchange(session, statements))
+        session.close()
+        raise psycopg.OperationalError("the connection was cut")
+
+    async with running(stores[0]) as log:
+        log.on_commit = (seen := []).extend
+        monkeypatch.setattr(Session, "exchange", cut_once)
+        log.post(said("once"), charge("a"))
+        await log.flush()
+        assert (len(cuts), [event.seq for event in seen]) == (1, [1])
+    assert (await texts(stores[0]), (await stores[0].load("r")).calls) == (["once"], 1)
+
+
+async def test_a_commit_takes_four_round_trips_at_most(stores, monkeypatch):
+    exchange, trips = Session.exchange, []
+    monkeypatch.setattr(Writer, "poll", lambda *_: None)
+    async with running(stores[0]) as log:
+        monkeypatch.setattr(Session, "exchange", lambda *sent: trips.append(sent) or exchange(*sent))
+        log.post(said("one"), charge("a"), said("two"), charge("b"))
+        await log.flush()
+        assert 1 <= sum(not session._listens for session, _ in trips) <= 4
+
+
+async def test_a_process_frozen_inside_a_transaction_is_cut_off(stores, postgres_url, program):
+    body = """
+    from agentflow._store import runs
+
+    set_limits(None, FROZEN_SECONDS=0.3)
+    await store._write(lambda tx: (runs.find(tx, "r", None), print("locked"), os.kill(os.getpid(), signal.SIGSTOP)))
+    """
+    assert await line_from(program(postgres_url, body)) == "locked"
+    await finished(stores[0])
+    assert await control.status(stores[0], "r", None) == "done"
+
+
 async def test_a_copy_waits_for_a_slow_source(stores, monkeypatch):
     pages = copying._pages
 
@@ -149,7 +195,7 @@ async def test_a_copy_waits_for_a_slow_source(stores, monkeypatch):
         yield from pages(tx)
 
     await finished(Store("source.db"))
-    monkeypatch.setattr(driver, "FROZEN_SECONDS", 2)
+    monkeypatch.setattr(locks, "FROZEN_SECONDS", 2)
     monkeypatch.setattr(copying, "_pages", slow)
     assert await copy_store("source.db", stores[0]) == 1
 

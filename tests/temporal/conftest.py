@@ -48,8 +48,3 @@ def make_runtime(make_service):
                 yield runtime
 
     return make_runtime
-
-
-@pytest.fixture
-def has_tokens(store):
-    return store.startswith("postgres")

@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 from agentflow import StoreError
-from agentflow._store.postgres import _Connection
+from agentflow._store.postgres.connection import Connection
 from tests.runtime.test_behaviour import stored_events
 from tests.support.lab import contents, eventually
 from tests.temporal.servers import Gate, Server, agentflow_command
@@ -96,7 +96,7 @@ async def test_sigterm_lets_a_chat_finish_and_takes_no_other(lab, make_service, 
 
 
 async def test_a_run_survives_a_restart_of_postgresql(lab, make_runtime, postgres, monkeypatch):
-    slow, attempt, refused = Gate("two"), _Connection._attempt, []
+    slow, attempt, refused = Gate("two"), Connection._attempt, []
 
     def noting_refusals(connection, work, *arguments):
         try:
@@ -105,7 +105,7 @@ async def test_a_run_survives_a_restart_of_postgresql(lab, make_runtime, postgre
             refused.append(getattr(work, "func", work).__name__)
             raise
 
-    monkeypatch.setattr(_Connection, "_attempt", noting_refusals)
+    monkeypatch.setattr(Connection, "_attempt", noting_refusals)
     lab.config("bot", "one", slow, "three", "four")
     async with make_runtime(flows(lab.url)) as runtime:
         run = await runtime.start("f")
