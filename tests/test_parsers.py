@@ -1,14 +1,23 @@
-"""Pure parsers that get too many generated inputs for each to go through a chat, a server or a command."""
+"""Pure parsers and rules that get too many generated inputs for each to go through a chat, a server or a command."""
 
 import json
+import shlex
+import sys
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agentflow import Budget, BudgetExceeded
+from agentflow._executors.folders import BadFileName, inside, save
 from agentflow._group.auto_speaker import mentions
 from agentflow._queue.output_type import output_type_for
+from agentflow._store import limits
+from agentflow._values.budget import Quote, Spend, admit
+from agentflow.mcp._address import address_of
 
 
 def containers(inner):
@@ -32,3 +41,82 @@ def test_a_name_is_found_as_a_word_and_never_inside_one(names, noise):
 
 def test_models_spell_underscores_in_three_ways():
     assert mentions(r"code_critic, code critic, code\_critic", ["code_critic", "critic_2"]) == {"code_critic": 3}
+
+
+class OneRow:
+    now, saved = 1000.0, None
+
+    def lock(self, *names):
+        pass
+
+    execute = lock
+
+    def row(self, *_):
+        return self.saved
+
+    def insert(self, table, rows, conflict):
+        self.saved = rows[0][1:]
+
+
+@given(st.lists(st.tuples(st.floats(0, 0.6), st.lists(st.floats(0.05, 2), min_size=3, max_size=9)), min_size=1))
+def test_turns_keep_their_distance_and_no_minute_has_more_than_its_tokens(asks):
+    tx, calls = OneRow(), []
+    for pause, costs in asks * (400 // len(asks)):
+        tx.now += pause
+        delays, _ = limits.take_turns(tx, "limit", [(0.1, cost) for cost in costs], 0)
+        calls += [(tx.now + delay, cost) for delay, cost in zip(delays, costs, strict=False)]
+    assert all(later - earlier > 0.0999 for (earlier, _), (later, _) in pairwise(calls))
+    for start, _ in calls[::20]:
+        minute = [cost for moment, cost in calls if start <= moment < start + 60]
+        assert sum(minute[:-1]) <= 60
+
+
+def test_tokens_that_were_not_used_are_given_back():
+    tx = OneRow()
+    assert limits.take_turns(tx, "limit", [(0, 30), (0, 30)], 0)[0] == [0]
+    assert limits.take_turns(tx, "limit", [(0, 30)], -29)[0] == [0]
+
+
+def test_a_modest_budget_still_runs_many_calls_at_once():
+    quote = Quote(500, None, lambda sent, written: (sent * 2 + written * 10) / 1e6, most_output=32_000)
+    in_flight = Spend()
+    while grant := admit(Budget(usd=5), quote, Spend(), in_flight):
+        in_flight += grant.reserved
+    assert in_flight.calls > 100 and in_flight.usd <= 5
+
+
+@given(st.integers(0, 10**6), st.integers(0, 10**6), st.integers(16, 128_000), st.none() | st.integers(16, 10**5))
+def test_a_grant_always_fits(cap, held, most, cut_off_at):
+    quote = Quote(100, None, None, cut_off_at, most_output=most)
+    try:
+        grant = admit(Budget(tokens=cap), quote, Spend(), Spend(tokens=held))
+    except BudgetExceeded:
+        assert cap < 116
+    else:
+        assert (held + grant.reserved.tokens <= cap and 16 <= grant.output_limit <= most) if grant else held
+
+
+def test_a_folder_swapped_for_a_link_after_the_check_is_refused(tmp_path):
+    work = tmp_path / "work"
+    work.mkdir()
+    path = inside(work, "sub/x.py")
+    (work / "sub").symlink_to(tmp_path)
+    with pytest.raises(BadFileName):
+        save(work, path, "code")
+    assert not (tmp_path / "x.py").exists()
+
+
+@given(st.lists(st.sampled_from(["..", ".", "", "a", "work", "\0", "x" * 300]), max_size=6).map("/".join))
+def test_an_accepted_name_stays_below_the_folder(name):
+    try:
+        path = inside(Path("/absent/work"), name)
+    except BadFileName as error:
+        assert str(error) == "Filename is not in the workspace"
+    else:
+        assert path.parts and not path.is_absolute() and ".." not in path.parts
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX quoting")
+@given(st.lists(st.text()))
+def test_a_quoted_command_is_its_words(arguments):
+    assert address_of(shlex.join(["run", *arguments]), {}, {}, None).words == ["run", *arguments]

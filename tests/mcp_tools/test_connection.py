@@ -8,12 +8,9 @@ from pathlib import Path
 
 import mcp
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from agentflow import ConfigError
 from agentflow.mcp import ServerError, connect
-from agentflow.mcp._address import address_of
 from agentflow.mcp._server import _function
 from tests.support.lab import eventually
 from tests.support.programs import free_port
@@ -159,12 +156,6 @@ def test_bad_arguments_are_refused_at_once(server, options, cause):
     with pytest.raises(ConfigError, match=cause) as caught:
         connect(server, **options)
     assert "hunter2" not in str(caught.value)
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="POSIX quoting")
-@given(st.lists(st.text()))
-def test_a_quoted_command_is_its_words(arguments):
-    assert address_of(shlex.join(["run", *arguments]), {}, {}, None).words == ["run", *arguments]
 
 
 def test_the_missing_extra_is_named(monkeypatch):

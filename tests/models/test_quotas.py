@@ -2,14 +2,10 @@
 
 import asyncio
 import math
-from datetime import UTC, datetime, timedelta
 
 import httpx
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from agentflow._models.quotas import Quota, Report, reports_in
 from tests.models.test_limits import REPLY, chats, run  # noqa: F401
 
 
@@ -74,33 +70,3 @@ def test_a_limit_that_is_far_off_holds_nothing_back(run):  # noqa: F811
     server = Server("bucket", 10_000, 60)
     run(chats(server.config(), 50, calls=3))
     assert round(server.accepted[-1], 2) == 0.48
-
-
-def openai(**values):
-    return {f"x-ratelimit-{name}-requests".encode(): value.encode() for name, value in values.items()}
-
-
-@pytest.mark.parametrize(
-    ("reset", "seconds"), [("6m0s", 360), ("1h2m3.5s", 3723.5), ("12ms", 0.012), ("7", 7), ("", None), ("soon", None)]
-)
-def test_a_duration(reset, seconds):
-    assert list(reports_in(openai(limit="9", remaining="8", reset=reset))) == [("requests", Report(9, 8, seconds))]
-
-
-def test_anthropics_headers():
-    values = {"limit": "9", "remaining": "8", "reset": f"{datetime.now(UTC) + timedelta(hours=1):%Y-%m-%dT%H:%M:%SZ}"}
-    headers = {f"anthropic-ratelimit-input-tokens-{name}".encode(): value.encode() for name, value in values.items()}
-    [(unit, report)] = reports_in(headers)
-    assert (unit, report.limit, report.remaining, round(report.reset / 3600, 1)) == ("tokens", 9, 8, 1)
-
-
-VALUES = st.sampled_from(["0", "-1", "1", "500", "9" * 400, "1e3", "nan", "", "0s", "99h", "0001-01-01"]) | st.text()
-
-
-@given(VALUES, VALUES, VALUES, st.sampled_from([1, 1e9]))
-def test_no_headers_hold_a_call_for_more_than_a_minute(limit, remaining, reset, cost):
-    for _, report in reports_in(openai(limit=limit, remaining=remaining, reset=reset)):
-        quota = Quota()
-        quota.learn(report, 1, 0, 0, 0)
-        quota.expect_reset(report, 0, 0, 0, 0)
-        assert quota.seconds_until(cost, 0) < 61 and quota.seconds_until(cost, 61) == 0

@@ -3,6 +3,7 @@
 import base64
 import json
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import pairwise
 
@@ -14,6 +15,7 @@ from agentflow._models.failures import Failure, from_status
 from agentflow._models.media_tokens import extra_tokens
 from agentflow._models.providers import APIS
 from agentflow._models.providers.converse import FrameParser
+from agentflow._models.quotas import Quota, Report, reports_in
 from agentflow._models.response import EventParser, StreamReader, read_body
 from tests.models.test_clouds import CALL, EVENTS, THOUGHT, USAGE, frame
 from tests.models.vendors import Said, Vendor
@@ -260,3 +262,33 @@ def test_any_bytes_reserve_something_within_the_window(start, rest, tail):
     for kind in ("image/png", "application/pdf"):
         part = {"type": "image_url", "image_url": f"data:{kind};base64,{data}"}
         assert 0 < len(data) + extra_tokens([part], "gpt-4o", 9000) <= 9000
+
+
+def openai(**values):
+    return {f"x-ratelimit-{name}-requests".encode(): value.encode() for name, value in values.items()}
+
+
+@pytest.mark.parametrize(
+    ("reset", "seconds"), [("6m0s", 360), ("1h2m3.5s", 3723.5), ("12ms", 0.012), ("7", 7), ("", None), ("soon", None)]
+)
+def test_a_duration(reset, seconds):
+    assert list(reports_in(openai(limit="9", remaining="8", reset=reset))) == [("requests", Report(9, 8, seconds))]
+
+
+def test_anthropics_headers():
+    values = {"limit": "9", "remaining": "8", "reset": f"{datetime.now(UTC) + timedelta(hours=1):%Y-%m-%dT%H:%M:%SZ}"}
+    headers = {f"anthropic-ratelimit-input-tokens-{name}".encode(): value.encode() for name, value in values.items()}
+    [(unit, report)] = reports_in(headers)
+    assert (unit, report.limit, report.remaining, round(report.reset / 3600, 1)) == ("tokens", 9, 8, 1)
+
+
+VALUES = st.sampled_from(["0", "-1", "1", "500", "9" * 400, "1e3", "nan", "", "0s", "99h", "0001-01-01"]) | st.text()
+
+
+@given(VALUES, VALUES, VALUES, st.sampled_from([1, 1e9]))
+def test_no_headers_hold_a_call_for_more_than_a_minute(limit, remaining, reset, cost):
+    for _, report in reports_in(openai(limit=limit, remaining=remaining, reset=reset)):
+        quota = Quota()
+        quota.learn(report, 1, 0, 0, 0)
+        quota.expect_reset(report, 0, 0, 0, 0)
+        assert quota.seconds_until(cost, 0) < 61 and quota.seconds_until(cost, 61) == 0
