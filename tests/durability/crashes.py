@@ -97,12 +97,16 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def kill_at(boundary):
-    """A boundary is the moment before any record is handed over, and the moment after any wait for a commit."""
+def kill_at(boundary, pause=0):
+    """A boundary is the moment before any record is handed over, and the moment after any wait for a commit.
+
+    In a `pause`, the store commits what it has been handed. That parts records which belong in one commit.
+    """
     count, post, flush = itertools.count(), Run.post, Run.flush
 
     def cross():
         if next(count) == boundary:
+            time.sleep(pause)
             die()
 
     def posting(self, *records):

@@ -18,12 +18,15 @@ from tests.support.lab import PRICE, entry
 from tests.support.python import run_python
 
 LEAVES = ("ask", "twin", "bare_call", "step", "refused", "for_each", "on_a_thread")
-BRANCHES = ("sequence", "loop", "branch", "gather", "task_group", "sub_flow", "work_queue", "race")
+BRANCHES = ("sequence", "loop", "branch", "gather", "task_group", "sub_flow", "work_queue", "race", "waiting")
 LONGEST_PAUSE = 0.008
+COMMIT_PAUSE = 0.1
 
 
 def generated(seed):
-    """A node is its kind and its children."""
+    """A node is its kind and its children. One may be given in place of a seed."""
+    if isinstance(seed, list):
+        return seed
     dice = random.Random(seed)
 
     def node(depth):
@@ -168,8 +171,29 @@ class Program:
         await self.ask([], path, f"{order}")
         return answers
 
+    async def waiting(self, children, path, text):
+        """Like a race, but `asyncio.wait` tells the order, and some answers take more rounds of the loop to arrive."""
 
-def attempt(url, name, folder, store, seed, boundary=None, seconds=None):
+        async def work(number):
+            answer = await self.visit(children[number], f"{path}.{number}", text)
+            asking = self.ask([], f"{path} runner {number}", answer)
+            return (await asyncio.gather(asking))[0] if number % 2 else await asking
+
+        tasks, order = [asyncio.create_task(work(number)) for number in range(len(children))], []
+        pending = set(tasks)
+        try:
+            while pending:
+                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                order += [(tasks.index(task), task.result()) for task in done]
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        await self.ask([], path, f"{order}")
+        return sorted(order)
+
+
+def attempt(url, name, folder, store, seed, boundary=None, seconds=None, pause=None):
     """The body of a process. It dies at that journal boundary, or after so many seconds."""
 
     def note(line):
@@ -177,7 +201,7 @@ def attempt(url, name, folder, store, seed, boundary=None, seconds=None):
             log.write(line + "\n")
 
     flow = Program({"model": name, "base_url": url, "api_key": "k", "price": PRICE}, note).flow(seed)
-    boundaries = kill_at(boundary)
+    boundaries = kill_at(boundary, random.choice([0, COMMIT_PAUSE]) if pause is None else pause)
     if seconds is not None:
         timer = threading.Timer(seconds, die)
         timer.daemon = True

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.durability.crashes import Trial, clean_trial
+from tests.durability.generated_flows import COMMIT_PAUSE, FlowTrial
 from tests.durability.soak import flows, queues, soak
 
 SHARES = 4
@@ -22,6 +23,18 @@ def test_a_kill_at_every_journal_boundary_gives_the_clean_results(lab, tmp_path,
     for boundary in boundaries:
         trial = Trial(lab, f"kill{boundary}", tmp_path, store)
         assert trial.attempt(boundary=boundary)
+        trial.finish_and_audit(clean)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_flow_survives_a_commit_and_a_kill_at_every_boundary(lab, tmp_path):
+    program = ["sequence", ["refused"], ["step"]]
+    clean = FlowTrial(lab, "clean", tmp_path, seed=program)
+    assert not clean.attempt()
+    for boundary in range(clean.outcome()["boundaries"]):
+        trial = FlowTrial(lab, f"kill{boundary}", tmp_path, seed=program)
+        assert trial.attempt(boundary=boundary, pause=COMMIT_PAUSE)
         trial.finish_and_audit(clean)
 
 
