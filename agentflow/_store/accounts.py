@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -87,14 +87,14 @@ class Books:
         self._settled: list[str] = []
         self._by_day: dict[str, float] = defaultdict(float)
 
-    def load(self, numbers: Collection[int]) -> None:
-        missing = [number for number in numbers if number not in self._progress]
-        for number, *counters in self._tx.rows_among("SELECT * FROM progress WHERE run IN ({})", missing):
+    def take(self, rows: Iterable[Row]) -> None:
+        """Start from these rows of the table `progress`."""
+        for number, *counters in rows:
             self._progress[number] = Progress(*counters)
 
     def progress(self, number: int) -> Progress:
         if number not in self._progress:
-            self.load([number])
+            self.take(self._tx.rows("SELECT * FROM progress WHERE run = ?", number))
         return self._progress[number]
 
     def enter(self, claim: str, run: Run, entry: Entry) -> None:

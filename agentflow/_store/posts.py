@@ -90,11 +90,11 @@ class _Batch:
 
     def open(self, writers: set[Claim]) -> None:
         tokens = [claim.token for claim in writers]
-        held = {token for (token,) in self._tx.rows_among("SELECT claim FROM claims WHERE claim IN ({})", tokens)}
+        sql = "SELECT c.claim, p.* FROM claims c JOIN progress p ON p.run = c.run WHERE c.claim IN ({})"
+        held = {row[0]: row[1:] for row in self._tx.rows_among(sql, tokens)}
+        self._books.take(held.values())
         self.written.refused = {claim for claim in writers if claim.token not in held}
-        writers = writers - self.written.refused
-        self._books.load({claim.run.number for claim in writers})
-        for claim in writers:
+        for claim in writers - self.written.refused:
             if claim.chat == WHOLE_RUN and self._books.progress(claim.run.number).last_seq > claim.last_seq:
                 self.written.events[claim] += runs.events_after(self._tx, claim.run, claim.last_seq)  # answers
 
