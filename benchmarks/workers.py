@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import httpx
+from cpu import cpu_seconds
 
 from agentflow import ConversableAgent, Runtime
 from agentflow.temporal import Temporal
@@ -69,14 +70,6 @@ def chats(inputs: dict) -> list[dict]:
 
 def make_runtime(on_temporal: bool) -> Runtime:
     return Runtime({"chats": chats}, engine=Temporal(os.environ["TEMPORAL_ADDRESS"]) if on_temporal else None)
-
-
-def cpu_seconds(pid: int) -> float:
-    """Of a process and its children, living or not."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    children = Path(f"/proc/{pid}/task/{pid}/children")
-    living = children.read_text().split() if children.exists() and pid != os.getpid() else []
-    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK") + sum(map(cpu_seconds, map(int, living)))
 
 
 async def timed(runtime: Runtime, count: int, *, in_line: bool = False, tools: bool = False) -> float:
