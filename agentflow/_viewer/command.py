@@ -73,8 +73,14 @@ async def _serve(arguments: argparse.Namespace, access: Access) -> None:
             link = f"http://{host}:{listener.getsockname()[1]}/"
             if _given_token(arguments) is None:
                 link += f"#token={access.token}"  # A browser sends a fragment to no server, so no log gets it.
-            print(f"Viewing {store} at {link} (Ctrl-C stops it)", flush=True)
-            await uvicorn.Server(config).serve([listener])
+
+            class Server(uvicorn.Server):
+                async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+                    await super().startup(sockets)
+                    # Only from here on does Ctrl-C stop it without a traceback.
+                    print(f"Viewing {store} at {link} (Ctrl-C stops it)", flush=True)
+
+            await Server(config).serve([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:
