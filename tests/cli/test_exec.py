@@ -149,7 +149,8 @@ def test_a_script_cannot_catch_its_way_past_the_cap(cli, script, lab, loop, caug
 def test_a_script_that_catches_everything_for_ever_is_ended(cli, script, lab, call):
     script(f"""
         import time
-        sys.modules["agentflow._cli.launch"]._SPIN_SECONDS = 0.1
+        from tests.support.limits import set_limits
+        set_limits(None, _SPIN_SECONDS=0.1)
         while True:
             try:
                 {call}

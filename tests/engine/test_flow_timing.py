@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from agentflow import Budget, BudgetExceeded, RunChanged, flow, step
+from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio
 STORED = {"store": "runs.db", "run_id": "r"}
@@ -17,7 +18,7 @@ def patience(monkeypatch):
     """By default it never runs out, so a replay that counts on it hangs."""
 
     def set_to(seconds):
-        monkeypatch.setattr("agentflow._state.flow_order.PATIENCE_SECONDS", seconds)
+        set_limits(monkeypatch, PATIENCE_SECONDS=seconds)
 
     set_to(10**6)
     return set_to

@@ -9,9 +9,9 @@ from pathlib import Path
 import mcp
 import pytest
 
-from agentflow import ConfigError
+from agentflow import ConfigError, ConversableAgent
 from agentflow.mcp import ServerError, connect
-from agentflow.mcp._server import _function
+from agentflow.testing import ScriptedModel
 from tests.support.lab import eventually
 from tests.support.programs import free_port
 from tests.support.wire import WireServer
@@ -26,7 +26,10 @@ def no_thread_is_left():
 
 
 def tool(server, name):
-    return _function(server._connection, name)
+    caller, executor = ConversableAgent("caller", llm_config=ScriptedModel().llm_config), ConversableAgent("executor")
+    server.register(caller=caller, executor=executor, tools=[name])
+    [function] = executor.function_map.values()
+    return function
 
 
 def is_running(pid):

@@ -10,17 +10,15 @@ from typing import Annotated
 import httpx
 import pytest
 from fastapi import Depends, FastAPI, Header, HTTPException
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from agentflow import Budget, ConfigError, ConversableAgent, Runtime, StoreError
-from agentflow._store import control
-from agentflow._values.events import MessageSent
-from agentflow.fastapi import NO_SCOPE, EventStream, _stream, router
-from agentflow.fastapi._stream import _cursor, _frame
+from agentflow import Budget, ConfigError, ConversableAgent, Runtime
+from agentflow.fastapi import NO_SCOPE, EventStream, router
 from tests.runtime.test_behaviour import approval, chain, payment, single
 from tests.service.sse import events_in
+from tests.store.runs import saying, sql
 from tests.support.lab import CALL_COST, entry, eventually
 
 pytestmark = pytest.mark.anyio
@@ -33,7 +31,7 @@ async def tenant(x_tenant: Annotated[str | None, Header()] = None):
 
 
 @asynccontextmanager
-async def serving(flows, *, routing=None, **options):
+async def serving(flows, *, routing=None, on_send=lambda message: None, **options):
     runtime, app = Runtime(flows, store="runs.db", **options), FastAPI()
     routes = router(runtime, **{"scope": tenant, **(routing or {})})
 
@@ -47,7 +45,11 @@ async def serving(flows, *, routing=None, **options):
     async def own():
         return EventStream(await runtime.start("one"), headers={"X-Own": "yes"})
 
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app", headers={"X-Tenant": "acme"})
+    async def overheard(scope, receive, send):
+        await app(scope, receive, lambda message: on_send(message) or send(message))
+
+    transport = httpx.ASGITransport(overheard)
+    client = httpx.AsyncClient(transport=transport, base_url="http://app", headers={"X-Tenant": "acme"})
     async with app.router.lifespan_context(app), client:
         client.app, client.runtime = app, runtime
         yield client
@@ -263,12 +265,9 @@ async def test_a_client_cannot_raise_its_budget(lab):
         assert ((await ended(client))[-1]["status"], lab.calls) == ("over_budget", 1)
 
 
-async def test_clients_get_the_kind_of_an_error_and_the_log_its_text(lab, caplog, monkeypatch):
+async def test_clients_get_the_kind_of_an_error_and_the_log_its_text(lab, caplog):
     def leak(*_):
         raise OSError("/srv/secret")
-
-    async def down(*_):
-        raise StoreError("/srv/secret")
 
     flows = {
         "callback": single(lab, message=leak)["one"],
@@ -282,13 +281,15 @@ async def test_clients_get_the_kind_of_an_error_and_the_log_its_text(lab, caplog
         sent += [await client.get(f"/runs/{flow}{end}") for flow in ("callback", "model") for end in ("/events", "")]
         sent.append(await client.get("/runs"))
         assert [run["error"].split(":")[0] for run in sent[-1].json()] == ["ModelAccessDenied", "OSError"]
-        monkeypatch.setattr(control, "state", down)
+        sql("runs.db", "ALTER TABLE progress RENAME TO elsewhere")
         sent.append(await client.get("/runs/model"))
         assert sent[-1].status_code == 503
     everything = "".join(response.text for response in sent)
     assert '"retry"' in everything
-    assert [word for word in ("secret", "scripted", "127.0.0.1") if word in everything] == []
-    assert all(word in caplog.text for word in ("/srv/secret", "scripted 401"))
+    assert [
+        word for word in ("secret", "scripted", "127.0.0.1", "runs.db", "no such table") if word in everything
+    ] == []
+    assert all(word in caplog.text for word in ("/srv/secret", "scripted 401", "no such table"))
 
 
 async def test_odd_text_comes_back_as_it_went(lab):
@@ -312,25 +313,34 @@ async def test_every_route_is_typed_in_openapi(lab):
     assert ("Token" in json.dumps(events), events.get("type")) == (True, None)
 
 
-@given(st.text())
-def test_any_text_makes_one_data_line(text):
-    event = MessageSent(seq=1, sender="a", recipient="b", message={"content": text})
-    _, data, blank = _frame(event).splitlines()
-    assert (events_in(data)[0]["message"]["content"], blank) == (text, "")
+@settings(max_examples=3)
+@given(st.lists(st.text(), min_size=30))
+async def test_any_text_makes_one_data_line(texts):
+    texts = ["a\r\n\n\u2028\x85data: b", *texts]
+    async with serving({"f": [saying(*({"content": text} for text in texts))]}) as client:
+        run = (await client.post("/runs", json={"flow": "f"})).json()
+        stream = (await client.get(f"/runs/{run['run_id']}/events")).text
+    lines = [line for line in stream.splitlines() if line and not line.startswith(("id: ", ":", "retry: "))]
+    events = [json.loads(line.removeprefix("data: ")) for line in lines]
+    assert [event["message"]["content"] for event in events if event["type"] == "message"] == texts
 
 
-@given(st.text() | st.integers().map(str))
-def test_any_cursor_is_a_count_or_refused(text):
-    try:
-        assert str(_cursor(text)).zfill(len(text)) == text
-    except HTTPException as refused:
-        assert refused.status_code == 422
+@settings(max_examples=3)
+@given(st.lists(st.text(min_size=1) | st.integers().map(str), min_size=30))
+async def test_any_cursor_is_a_count_or_refused(cursors):
+    async with serving({"f": [saying()]}) as client:
+        await start(client, "f")
+        for cursor in cursors:
+            response = await client.get("/runs/r/events", headers={"Last-Event-ID": cursor.encode()})
+            assert response.status_code == 422 or (response.is_success and cursor.isascii() and cursor.isdigit())
 
 
-async def test_a_quiet_stream_gets_keep_alives(lab, monkeypatch):
-    sent, send_text = [], _stream._send_text
-    monkeypatch.setattr(_stream, "_send_text", lambda send, text: sent.append(text) or send_text(send, text))
-    async with serving(approval(lab), routing={"keep_alive": 0.02}) as client:
+async def test_a_quiet_stream_gets_keep_alives(lab):
+    def keep(message):
+        sent.append(message.get("body", b"").decode())
+
+    sent = []
+    async with serving(approval(lab), routing={"keep_alive": 0.02}, on_send=keep) as client:
         await start(client, "report")
         reading = asyncio.create_task(client.get("/runs/r/events"))
         await eventually(lambda: "".join(sent).partition("run_waiting")[2].count("keep-alive") >= 2)

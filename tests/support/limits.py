@@ -4,6 +4,7 @@ import pkgutil
 
 MODULES = {
     "_chat.human": ["LAST_ANSWER_SECONDS"],
+    "_cli.launch": ["_SPIN_SECONDS"],
     "_concurrency.bridge": ["MAX_THREADS"],
     "_concurrency.single_flight": ["FAILURES_TO_WATCH"],
     "_http.direct": ["IDLE_SECONDS"],
@@ -28,6 +29,7 @@ MODULES = {
     "_store.sessions": ["MOST_ROWS_READ"],
     "_store.sqlite": ["LOCK_PATIENCE", "UNCHECKED_SECONDS"],
     "_store.store": ["ERASING_PATIENCE", "_PRUNED_AT_ONCE"],
+    "_viewer.reports": ["SERIES_DRAWN", "GROUPS_LISTED", "PAGE"],
 }
 
 

@@ -19,8 +19,8 @@ from pathlib import Path
 
 import agentflow
 from agentflow import Budget, ConversableAgent, Runtime, StoreError, current_chat
-from agentflow._store import control
 from agentflow.temporal import Temporal
+from tests.store.runs import events as events_in
 from tests.support.lab import PRICE, Lab, contents, entry, eventually
 from tests.support.postgres import Postgres
 from tests.temporal.servers import Server, agentflow_command
@@ -205,7 +205,7 @@ class Soak:
         return self.payments.read_text().split().count(tag)
 
     async def check_record(self, store, tag):
-        stored, events = await store.load(tag), await control.events(store, tag, None, 0, 100_000)
+        stored, events = await store.load(tag), await events_in(store, tag)
         sent = sum(request["messages"][1]["content"].startswith(tag) for request in self.lab.requests["bot"].copy())
         assert sum(event.type == "cost" for event in events) == self.clean_calls, tag
         assert self.clean_calls <= sent <= self.clean_calls + len(stored.possibly_billed), tag

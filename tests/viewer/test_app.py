@@ -1,3 +1,4 @@
+import argparse
 import asyncio
 import time
 from dataclasses import replace
@@ -7,7 +8,7 @@ import pytest
 
 import agentflow
 from agentflow._cli import show
-from agentflow._viewer import app, reading
+from agentflow._viewer import app, command, reading
 from agentflow._viewer.access import Access
 from tests.runtime.test_behaviour import payment
 from tests.support.lab import entry, eventually, tool_calls
@@ -220,3 +221,10 @@ async def test_a_run_at_work_is_cancelled_and_its_tool_runs_again(lab):
         await client.post("/api/settle?run=r", json={"call_id": call["call_id"], "retry": True})
         await client.post("/api/resume?run=r", json={})
         assert ((await run.result())[0].chat_history[2]["content"], len(begun)) == ("wired", 2)
+
+
+def test_a_viewer_for_other_machines_takes_any_address_and_never_shows_its_token():
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    access = command.access_from(parser.parse_args(["--host", "0.0.0.0", "--token", TOKEN]))
+    assert access.any_address and TOKEN not in repr(access)

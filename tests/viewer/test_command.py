@@ -1,4 +1,3 @@
-import argparse
 import socket
 import sys
 from pathlib import Path
@@ -7,19 +6,17 @@ import httpx
 import pytest
 
 import agentflow
-from agentflow._viewer import command
+from agentflow.__main__ import main
 from tests.viewer.harness import serving
 
 
-def parsed(*options):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return parser.parse_args(options, argparse.Namespace(store="runs.db"))
+@pytest.fixture
+def refusal(capsys):
+    def run(*options):
+        assert main(["ui", "--store", "runs.db", *options]) != 0
+        return capsys.readouterr().err
 
-
-@pytest.fixture(autouse=True)
-def no_token(monkeypatch):
-    monkeypatch.delenv(command.TOKEN_VARIABLE, raising=False)
+    return run
 
 
 @pytest.mark.parametrize(
@@ -30,16 +27,16 @@ def no_token(monkeypatch):
         (["--scope", ""], "--scope"),
     ],
 )
-def test_bad_options_are_refused(options, cause):
-    with pytest.raises(ValueError, match=cause):
-        command.access_from(parsed(*options))
+def test_bad_options_are_refused(refusal, options, cause):
+    assert cause in refusal(*options)
 
 
 def test_the_token_can_come_from_the_environment(monkeypatch):
-    monkeypatch.setenv(command.TOKEN_VARIABLE, "a-long-enough-secret")
-    access = command.access_from(parsed("--host", "0.0.0.0"))
-    assert (access.token, access.any_address) == ("a-long-enough-secret", True)
-    assert "secret" not in repr(access)
+    agentflow.initiate_chats([], store="runs.db")
+    monkeypatch.setenv("AGENTFLOW_UI_TOKEN", "a-long-enough-secret")
+    with serving("runs.db") as link, httpx.Client(trust_env=False) as client:
+        assert "secret" not in link
+        assert client.get(f"{link}api/runs", headers={"Authorization": "Bearer a-long-enough-secret"}).is_success
 
 
 def test_each_viewer_makes_its_own_token_and_prints_it_in_the_link():
@@ -48,24 +45,22 @@ def test_each_viewer_makes_its_own_token_and_prints_it_in_the_link():
         url, token = link.split("#token=")
         assert client.get(f"{url}api/runs").status_code == 401
         assert "payroll" in client.get(f"{url}api/runs", headers={"Authorization": f"Bearer {token}"}).text
-    assert token != command.access_from(parsed()).token
+    with serving("runs.db") as other:  # Ctrl-C comes as soon as the link is printed.
+        assert token not in other
 
 
-def test_a_missing_store_is_not_created():
-    with pytest.raises(agentflow.AgentflowError, match=r"runs\.db"):
-        command.run(parsed("--port", "0"))
+def test_a_missing_store_is_not_created(refusal):
+    assert "runs.db" in refusal("--port", "0")
     assert list(Path().iterdir()) == []
 
 
-def test_a_taken_port_is_named():
+def test_a_taken_port_is_named(refusal):
     agentflow.initiate_chats([], store="runs.db")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
-        with pytest.raises(ValueError, match=f"port {port}"):
-            command.run(parsed("--port", port))
+        assert f"port {port}" in refusal("--port", port)
 
 
-def test_the_missing_extra_is_named(monkeypatch):
+def test_the_missing_extra_is_named(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    with pytest.raises(ValueError, match=r"agentflow-chats\[server\]"):
-        command.run(parsed())
+    assert "agentflow-chats[server]" in refusal()

@@ -8,8 +8,8 @@ import pytest
 from playwright.async_api import expect
 
 import agentflow
-from agentflow._viewer import reports
 from tests.support.lab import entry, tool_calls
+from tests.support.limits import set_limits
 from tests.support.postgres import where  # noqa: F401
 from tests.viewer.harness import PNG, button, tabs
 from tests.viewer.test_app import client_of
@@ -73,8 +73,8 @@ async def test_the_data_equals_the_ledger_and_keeps_to_the_scope(lab, where, mon
             assert response.status_code == status, response.text
             return response.json()
 
-        monkeypatch.setattr(reports, "SERIES_DRAWN", 1)
-        monkeypatch.setattr(reports, "GROUPS_LISTED", 1)
+        set_limits(monkeypatch, SERIES_DRAWN=1)
+        set_limits(monkeypatch, GROUPS_LISTED=1)
         for by in ("model", "scope"):
             spent = await get("spending", by=by)
             dearest, *rest = sorted(await store.ledger(by=by), key=lambda line: -line.usd)
@@ -90,7 +90,7 @@ async def test_the_data_equals_the_ledger_and_keeps_to_the_scope(lab, where, mon
             assert [sum(one["parts"]) for one in spent["days"]] == pytest.approx([one["usd"] for one in spent["days"]])
         assert (await get("spending", days=2))["total"]["calls"] == 8
 
-        monkeypatch.setattr(reports, "PAGE", 1)
+        set_limits(monkeypatch, PAGE=1)
         rows = await get("batch", id="v2", scope="acme", sort="usd")
         assert ([row["key"] for row in rows["rows"]], rows["paging"]["total"]) == (["b"], 4)
         assert rows["rows"][0]["usd"] == pytest.approx(0.24)
