@@ -1,49 +1,92 @@
-"""`agentflow plan FILE.py[:NAME]`."""
+"""`agentflow plan FILE.py[:NAME]`, and `agentflow plan --run RUN`."""
 
 from __future__ import annotations
 
 import argparse
 import asyncio
-from dataclasses import asdict
+from collections import defaultdict
+from collections.abc import Container
+from dataclasses import asdict, dataclass
 
 from .._console.text import counted, one_line
 from .._queue.graph import Graph
-from .._queue.plan import Plan, check_models, make_plan
+from .._queue.plan import check_models, make_plan
 from .._values.errors import ConfigError
+from .._values.records import PlannedChat
+from .._values.results import ChatId
 from . import output, sources, stores
 from .exits import Exit
 from .output import mermaid_label
 
 
+@dataclass
+class _Drawing:
+    source: str | None
+    graph: Graph
+    chats: list[PlannedChat]
+    with_when: Container[ChatId] = ()
+    with_for_each: Container[ChatId] = ()
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    sources.add_arguments(parser)
+    sources.add_arguments(parser, is_required=False)
+    parser.add_argument(
+        "--run", dest="run_id", metavar="RUN", help="draw a stored run, with the chats that it made as it ran"
+    )
     parser.add_argument("--format", choices=("text", "mermaid"), default="text", help="default: text")
-    stores.add_json_argument(parser)
+    stores.add_arguments(parser, scope="the run's scope, if it has one")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if (arguments.source is None) == (arguments.run_id is None):
+        raise ConfigError("Give either FILE.py[:NAME] or --run RUN.")
+    if arguments.run_id is not None:
+        _write(_of_run(arguments), arguments)
+        return Exit.DONE
     with output.stdout_reserved():
         flow = sources.load(arguments.source)
         inputs = flow.inputs_from(dict(arguments.inputs))
         queue = [] if flow.function else asyncio.run(flow.queue(inputs))
         plan = make_plan(queue, is_async=True, inputs=None if flow.is_built else inputs)
-    if flow.function is not None:
-        if arguments.json:
-            output.write_json({"source": flow.source, "mode": "flow", "chats": []})
-        else:
-            output.write(f"The flow {flow.function} makes its chats as it runs. `agentflow show RUN` lists them.")
+    if flow.function is None:
+        with_when = {entry.chat_id for entry in plan.entries if entry.when is not None}
+        with_for_each = {entry.chat_id for entry in plan.entries if entry.for_each is not None}
+        _write(_Drawing(flow.source, plan.graph, plan.outline(), with_when, with_for_each), arguments)
     elif arguments.json:
-        chats = [asdict(chat) | {"step": step} for chat, step in zip(plan.outline(), _steps(plan.graph), strict=True)]
-        output.write_json({"source": flow.source, "mode": plan.graph.mode, "chats": chats})
-    elif arguments.format == "mermaid":
-        output.write(_mermaid(plan))
+        output.write_json({"source": flow.source, "mode": "flow", "chats": []})
     else:
-        output.write(_text(plan))
+        output.write(f"The flow {flow.function} makes its chats as it runs. `agentflow plan --run RUN` draws them.")
     try:
         check_models(plan)
     except ConfigError as error:  # a queue is often drawn where its keys are not
         output.note(f"agentflow: warning: it cannot run here as it is. {error}")
     return Exit.DONE
+
+
+def _of_run(arguments: argparse.Namespace) -> _Drawing:
+    """An entry with `for_each` follows its items."""
+    stored = stores.load(arguments)
+    items: dict[ChatId | None, list[ChatId]] = defaultdict(list)
+    for chat in stored.chats.values():
+        items[chat.item_of].append(chat.chat_id)
+    chats = [
+        PlannedChat(chat.chat_id, tuple(items.get(chat.chat_id, chat.prerequisites)), chat.sender, chat.recipient)
+        for chat in stored.chats.values()
+    ]
+    positions = {chat.chat_id: position for position, chat in enumerate(chats)}
+    prerequisites = [tuple(positions[earlier] for earlier in chat.prerequisites) for chat in chats]
+    return _Drawing(stored.spec.source, Graph(stored.spec.mode, list(positions), prerequisites), chats)
+
+
+def _write(drawing: _Drawing, arguments: argparse.Namespace) -> None:
+    if arguments.json:
+        steps = _steps(drawing.graph)
+        chats = [asdict(chat) | {"step": step} for chat, step in zip(drawing.chats, steps, strict=True)]
+        output.write_json({"source": drawing.source, "mode": drawing.graph.mode, "chats": chats})
+    elif arguments.format == "mermaid":
+        output.write(_mermaid(drawing))
+    else:
+        output.write(_text(drawing))
 
 
 def _steps(graph: Graph) -> list[int]:
@@ -54,28 +97,31 @@ def _steps(graph: Graph) -> list[int]:
     return steps
 
 
-def _text(plan: Plan) -> str:
-    steps, chats = _steps(plan.graph), plan.outline()
+def _text(drawing: _Drawing) -> str:
+    steps, chats = _steps(drawing.graph), drawing.chats
     by_step: list[list[str]] = [[] for _ in range(max(steps, default=0))]
-    for step, chat, entry in zip(steps, chats, plan.entries, strict=True):
-        after = f"  <- {', '.join(map(str, chat.prerequisites))}" if chat.prerequisites else ""
-        condition = "" if entry.when is None else "  (if its `when` holds)"
-        if entry.for_each is not None:
-            condition += "  (one chat for each item)"
-        by_step[step - 1].append(one_line(f"{chat.chat_id} ({chat.sender} to {chat.recipient}){after}{condition}"))
-    lines = [f"A {plan.graph.mode} of {counted(len(chats), 'chat')}, in {counted(len(by_step), 'step')}."]
+    for step, chat in zip(steps, chats, strict=True):
+        line = f"{chat.chat_id} ({chat.sender} to {chat.recipient})"
+        if chat.prerequisites:
+            line += f"  <- {', '.join(map(str, chat.prerequisites))}"
+        if chat.chat_id in drawing.with_when:
+            line += "  (if its `when` holds)"
+        if chat.chat_id in drawing.with_for_each:
+            line += "  (one chat for each item)"
+        by_step[step - 1].append(one_line(line))
+    lines = [f"A {drawing.graph.mode} of {counted(len(chats), 'chat')}, in {counted(len(by_step), 'step')}."]
     for step, members in enumerate(by_step, 1):
         lines += [f"\nStep {step}", *(f"  {member}" for member in members)]
     return "\n".join(lines)
 
 
-def _mermaid(plan: Plan) -> str:
+def _mermaid(drawing: _Drawing) -> str:
     """Nodes are named by position, since an id may be any text, Mermaid's keywords too."""
     lines = ["flowchart LR"]
-    for position, chat in enumerate(plan.outline()):
+    for position, chat in enumerate(drawing.chats):
         agents = mermaid_label(f"{chat.sender} to {chat.recipient}")
         lines.append(f'    c{position}["{mermaid_label(chat.chat_id)}<br/>{agents}"]')
-    for position, entry in enumerate(plan.entries):
-        arrow = "-->" if entry.when is None else "-.->"
-        lines += [f"    c{earlier} {arrow} c{position}" for earlier in plan.graph.prerequisites[position]]
+    for position, chat in enumerate(drawing.chats):
+        arrow = "-.->" if chat.chat_id in drawing.with_when else "-->"
+        lines += [f"    c{earlier} {arrow} c{position}" for earlier in drawing.graph.prerequisites[position]]
     return "\n".join(lines)

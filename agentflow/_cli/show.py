@@ -43,6 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     output.write_table(HEADINGS, [row_of(chat) for chat in stored.chats.values()])
     for chat in stored.chats.values():
         _write_chat(stored, chat, messages)
+    if stored.value is not None and arguments.chat is None:
+        output.write(f"\nValue:\n{summaries.indented(stored.value)}")
     if cut_off := stored.possibly_billed:
         usd = sum(call.usd for call in cut_off)
         most = dollars(usd) if usd else counted(sum(call.tokens for call in cut_off), "token")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import inspect
 import os
-import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .._queue.entry import placeholders
 from .._queue.flow import FlowFunction
 from .._queue.plan import Queue
 from .._values.errors import AgentflowError, ConfigError
@@ -27,9 +27,10 @@ from .exits import BrokenFile
 DEFAULT_NAMES = ("queue", "chat_queue", "chats", "flow", "QUEUE", "CHAT_QUEUE", "CHATS")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, is_required: bool = True) -> None:
     parser.add_argument(
         "source",
+        nargs=None if is_required else "?",
         metavar="FILE.py[:NAME]",
         help="NAME is a flow, a queue, or a function that makes one from the inputs "
         "(default: queue, chat_queue, chats or flow, or the file's only queue)",
@@ -105,9 +106,12 @@ def split(source: str) -> tuple[str, str | None]:
 
 def unfilled(queue: Queue) -> str | None:
     """The name of the first thing that looks like a placeholder."""
-    messages = (keys.get("message") for keys in queue)
-    found = (re.search(r"(?<!\{)\{([^\W\d]\w*)\}", message) for message in messages if isinstance(message, str))
-    return next((match[1] for match in found if match), None)
+    for keys in queue:
+        if isinstance(message := keys.get("message"), str):
+            for name in placeholders(message):
+                if name != "item" or keys.get("for_each") is None:
+                    return name
+    return None
 
 
 def _imported(path: Path) -> ModuleType:

@@ -168,7 +168,7 @@ async def run_in_flow(record: FlowRecord, plan: Plan, options: Options, *, is_as
     """A chat or a queue that the flow's own code has started."""
     if plan.lone:
         result = await run_alone(record, plan, is_async)
-        return {result.chat_id: result}
+        return {plan.entries[0].chat_id: result}
     context = current()
     settings = _admit(record, plan)
     asked = await _asked(record, plan)

@@ -134,7 +134,7 @@ def _calls_tools(message: Message) -> bool:
     return bool(message.get("tool_calls") or message.get("function_call"))
 
 
-def _executor(asker: Tooling, agent: Tooling, call: Message | None) -> Tooling:
+def _executor(asker: Tooling, agent: Tooling, call: Message | None) -> Any:
     """The agent that was told to run this tool, whose options and approvals then hold."""
     name = (call or {}).get("name") or ""
     for known in (agent._executor_of.get(name), agent):

@@ -19,7 +19,8 @@ def count(times: int):
     assert json.loads(cli("run", str(tmp_path / "f.py"), "--input", "times=2", "--run-id", "r")) == ["ok", "ok"]
     shown = json.loads(cli("show", "r", "--json"))
     assert (shown["value"], [chat["chat_id"] for chat in shown["chats"]]) == (["ok", "ok"], ["q0", "q1"])
-    assert "q1" in cli("cost", "r")
+    assert "q1" in cli("cost", "r") and "Value:\n  [" in cli("show", "r")
+    assert "Step 2\n  q1 (user to bot)  <- q0" in cli("plan", "--run", "r")
 
 
 def test_plan_marks_an_entry_whose_chats_are_made_at_run_time(cli, tmp_path):
@@ -27,9 +28,12 @@ def test_plan_marks_an_entry_whose_chats_are_made_at_run_time(cli, tmp_path):
 import agentflow
 a, b = (agentflow.ConversableAgent(name, llm_config=False, human_input_mode="NEVER") for name in "ab")
 chat = {"sender": a, "recipient": b, "message": "hi", "max_turns": 1}
-each = {"chat_id": "read", "prerequisites": ["plan"], "for_each": lambda done: [1, 2]}
+each = {"chat_id": "read", "prerequisites": ["plan"], "for_each": lambda done: [1, 2], "message": "{item}"}
 queue = [chat | {"chat_id": "plan"}, chat | each]
 """)
     assert "read (a to b)  <- plan  (one chat for each item)" in cli("plan", str(tmp_path / "q.py")).out
-    cli("run", str(tmp_path / "q.py"), "--run-id", "r")
+    assert "warning" not in cli("run", str(tmp_path / "q.py"), "--run-id", "r").err
     assert "read/1" in cli("show", "r").out
+    steps = {chat["chat_id"]: chat["step"] for chat in cli("plan", "--run", "r", "--json").json["chats"]}
+    assert steps == {"plan": 1, "read": 3, "read/0": 2, "read/1": 2}
+    assert "either" in cli("plan", code=2).err
