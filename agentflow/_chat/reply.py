@@ -41,11 +41,13 @@ async def generate_reply(
     if messages is None and sender is None:
         raise ConfigAssertion("generate_reply needs `messages` or a `sender`.")
     read = messages_or_transcript(agent, messages, sender)
-    if agent._seen_settings.hooks or overrides_a_turn(agent):
+    settings = agent._seen_settings
+    if settings.hooks or overrides_a_turn(agent):
         await invoke(agent, update_agent_state_before_reply, read)
         read = await invoke(agent, process_last_received_message, read)
         read = await invoke(agent, process_all_messages_before_reply, read)
-    entries = agent._seen_settings.reply_entries
+        settings = agent._seen_settings
+    entries = settings.reply_entries
     if type(entries) is list and any(map(has_own_config, entries)):
         entries = agent._live_settings.reply_entries
     for entry in tuple(entries):

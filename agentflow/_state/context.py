@@ -181,6 +181,8 @@ def owning_chat() -> Chat | None:
     if context is None:
         return None
     chat = context.chat
+    if not chat.ended:
+        return chat
     while chat.ended and chat.parent is not None:
         chat = chat.parent
     return None if chat.ended and chat.run.ended and not chat.run.has_private_history else chat

@@ -92,9 +92,11 @@ class EventBus:
 
     def post(self, *records: Record) -> None:
         """Store these records together, and tell everyone of the events among them."""
-        events = [record for record in records if type(record) not in _ROWS and isinstance(record, BaseEvent)]
-        for event in events:
-            self.observe(event)
+        events = []
+        for record in records:
+            if type(record) not in _ROWS and isinstance(record, BaseEvent):
+                self.observe(record)
+                events.append(record)
         if events and self._subscribers:
             with self._lock:
                 self._uncommitted += events

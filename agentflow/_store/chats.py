@@ -8,13 +8,13 @@ from typing import Any, cast
 
 from .._values.errors import AgentflowError, ConfigError, RunBusy, RunNotFound
 from .._values.events import ChatEnded, MessageSent
-from .._values.messages import Message, copied
+from .._values.messages import Message, copied, is_flat
 from .._values.records import FLOW_ID, ChatRecord, Effect, Histories, RecordedChat
 from .._values.results import ChatId, ChatResult
 from .._values.secrets import scrub
 from . import copies, owners, sessions, texts
 from .claims import WHOLE_RUN
-from .codec import chat_key, dumps, dumps_plain, event_from, is_flat, is_name, loads
+from .codec import chat_key, dumps, dumps_plain, event_from, is_name, loads
 from .rows import ROW_KEYS
 from .runs import Run
 from .transaction import Row, Transaction

@@ -13,12 +13,11 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic_core import from_json, to_json
 
 from .._values.events import BaseEvent, Event
-from .._values.messages import as_text
+from .._values.messages import as_text, is_flat
 from .._values.results import ChatId
 
 DEEPEST = 100
 _IN_COLUMNS = ("type", "seq", "run_id", "chat_id")
-_TEXT = frozenset({str})
 _FLAT_EVENTS = ("cost", "chat_started", "chat_ended", "graph_changed")
 
 
@@ -71,10 +70,6 @@ def loads_long(text: str) -> Any:
         return from_json(text)
     except ValueError:  # half of a surrogate pair
         return loads(text)
-
-
-def is_flat(message: Mapping[str, Any]) -> bool:
-    return _TEXT.issuperset(map(type, message.values()))
 
 
 def _tamed(value: Any, parents: tuple[Any, ...], cyclic: dict[int, Any]) -> Any:

@@ -13,6 +13,7 @@ import anyio
 from .._values.budget import Budget, Grant, Quote
 from .._values.errors import AgentflowError, StoreError
 from .._values.events import BaseEvent, CallCost, ChatEnded, ChatStarted, Event, MessageSent, Question
+from .._values.messages import is_flat
 from .._values.records import (
     Answer,
     Charge,
@@ -32,7 +33,7 @@ from .._values.results import ChatId, RunStatus
 from . import chats, claims, code_folders, limits, posts, questions, rows, runs, sessions
 from .accounts import entry_of
 from .claims import WHOLE_RUN, Claim, Taken
-from .codec import chat_key, event_data, is_flat
+from .codec import chat_key, event_data
 from .database import Database, acquire
 from .outbox import Outbox
 from .runs import Run

@@ -14,7 +14,6 @@ from binascii import b2a_base64
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
-from itertools import compress, count
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -71,7 +70,7 @@ class Packer:
             return data
         # With the escaped quotes hidden, each string of the JSON is one piece.
         pieces = data.encode().replace(b'\\"', b"\2").split(b'"')
-        long_ones = list(compress(count(), map(SHORTEST_SHARED.__le__, map(len, pieces))))
+        long_ones = [index for index, size in enumerate(map(len, pieces)) if size >= SHORTEST_SHARED]
         if len(data) <= LONGEST_UNCUT and not long_ones:
             return data
         for index in long_ones:

@@ -143,13 +143,16 @@ def marks(values: Collection[Any]) -> str:
     return ",".join("?" * len(values))
 
 
-def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
+def chunks(items: Sequence[T]) -> list[Sequence[T]]:
     """Of few sizes, so that prepared statements are used again."""
-    start = 0
-    while left := len(items) - start:
-        size = next((size for size in _CHUNKS if size <= left), left)
-        yield items[start : start + size]
-        start += size
+    if len(items) <= _CHUNKS[-1]:
+        return [items] if items else []
+    found, start = [], 0
+    for size in _CHUNKS:
+        while len(items) - start >= size:
+            found.append(items[start : start + size])
+            start += size
+    return found + chunks(items[start:])
 
 
 @lru_cache(256)

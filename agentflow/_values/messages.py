@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import compress, count, repeat
-from operator import not_
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from .answers import without_thoughts
@@ -11,26 +10,24 @@ from .answers import without_thoughts
 Message = dict[str, Any]
 T = TypeVar("T")
 
-_TEXT, _DICT = frozenset({str}), frozenset({dict})
-_LONG_HISTORY = 16
+_TEXT = frozenset({str})
+
+
+def is_flat(message: Mapping[str, Any]) -> bool:
+    """Whether all its values are text, as those of most messages are."""
+    return _TEXT.issuperset(map(type, message.values()))
 
 
 def copied(value: T) -> T:
     """A copy of nested dicts, lists and sets. Other objects, such as images or clients, are shared."""
     made: Any = value
     if type(value) is dict:
-        made = made.copy()
-        for key, item in made.items():
-            if type(item) is not str:
-                made[key] = copied(item)
-    elif type(value) is list and len(made) > _LONG_HISTORY and _DICT.issuperset(map(type, made)):
-        # Most messages hold only text. They are copied and checked without a call of Python code for each.
-        made = list(map(dict.copy, made))
-        are_flat = map(_TEXT.issuperset, map(map, repeat(type), map(dict.values, made)))
-        for index in compress(count(), map(not_, are_flat)):
-            made[index] = copied(made[index])
+        if _TEXT.issuperset(map(type, made.values())):
+            made = made.copy()
+        else:
+            made = {key: copied(item) for key, item in made.items()}
     elif type(value) is list:
-        made = [copied(item) for item in made]
+        made = list(map(copied, made))
     elif type(value) is set:
         made = set(made)
     return made  # type: ignore[no-any-return]
