@@ -19,6 +19,12 @@ Point a front end at URL/v1, URL/ag-ui or URL/ai-sdk, or try:
 
     curl -N URL/ai-sdk -H 'X-Customer: kim' \\
       --json '{"id": "help", "messages": [{"role": "user", "parts": [{"type": "text", "text": "Refund B52."}]}]}'
+
+That refund waits for staff, and its `approvalId` is RUN:QUESTION. Approve it, read the answer, and erase the customer:
+
+    curl URL/runs/RUN/answers -H 'X-Customer: kim' -H 'X-Role: staff' \\
+      --json '{"question_id": "QUESTION", "answer": "yes"}'
+    curl URL/runs/RUN -H 'X-Customer: kim'
     curl -X DELETE URL/me -H 'X-Customer: kim'
 
 The model is OPENAI_MODEL if OPENAI_API_KEY or OPENAI_BASE_URL is set, and otherwise a small one on this machine.
@@ -32,16 +38,17 @@ from fastapi import Depends, FastAPI, Header
 
 from agentflow import Budget, ConversableAgent, Runtime, ToolContext, flow, register_function
 from agentflow.agentchat import a_initiate_group_chat
-from agentflow.agentchat.group import AgentTarget, OnCondition, StringLLMCondition
+from agentflow.agentchat.group import AgentTarget, OnCondition, ReplyResult, StringLLMCondition, TerminateTarget
 from agentflow.agentchat.group.patterns import DefaultPattern
 from agentflow.fastapi import chat_router, router
 
-MODEL = {"model": os.environ.get("OPENAI_MODEL") or "gpt-4o-mini", "max_tokens": 200}
+MODEL = {"model": os.environ.get("OPENAI_MODEL") or "gpt-4o-mini", "max_tokens": 200, "parallel_tool_calls": False}
 PAID = {"kim": {"A17": 20, "B52": 400}}  # It stands for your shop's database.
 
 
-def refund(order: str, context: ToolContext) -> str:
-    return f"Refunded {context.deps.pop(order)} euros." if order in context.deps else "There is no such order."
+def refund(order: str, context: ToolContext) -> ReplyResult:
+    said = f"Refunded {context.deps.pop(order)} euros." if order in context.deps else "There is no such order."
+    return ReplyResult(message=said, target=TerminateTarget())  # This is the turn's answer.
 
 
 def is_large(context: ToolContext, arguments: dict) -> bool:

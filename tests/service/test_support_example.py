@@ -36,12 +36,12 @@ async def say(web, text):
 
 async def test_handoffs_approval_memory_and_erasure(lab, monkeypatch):
     small, large = (tool_calls(("refund", {"order": order})) for order in ("A17", "B52"))
-    lab.config("gpt-4o-mini", tool_calls(("transfer_to_billing_1", {})), small, "You get 20.", large, "You get 400.")
+    lab.config("gpt-4o-mini", tool_calls(("transfer_to_billing_1", {})), small, large)
     monkeypatch.setenv("OPENAI_BASE_URL", lab.url)
     monkeypatch.setenv("OPENAI_API_KEY", "test-key")
 
     async with started() as (web, paid):
-        assert (await say(web, "I live in Elm Street. Refund A17."))[0] == "You get 20." and paid == {"B52": 400}
+        assert (await say(web, "I live in Elm Street. Refund A17."))[0] == "Refunded 20 euros." and paid == {"B52": 400}
         assert "tool-approval-request" in (await say(web, "And B52."))[1] and paid == {"B52": 400}
 
         async def waiting():
@@ -54,7 +54,7 @@ async def test_handoffs_approval_memory_and_erasure(lab, monkeypatch):
         answers, yes = f"/runs/{run['run_id']}/answers", {"question_id": question["id"], "answer": "yes"}
         assert (await web.post(answers, json=yes)).status_code == 403
         assert (await web.post(answers, json=yes, headers={"X-Role": "staff"})).status_code == 200
-        assert (await say(web, "And B52."))[0] == "You get 400." and "B52" not in paid
+        assert (await say(web, "And B52."))[0] == "Refunded 400 euros." and "B52" not in paid
 
         await say(web, "Where do I live?")
         system, first, *_ = lab.requests["gpt-4o-mini"][-1]["messages"]
