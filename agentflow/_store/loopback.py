@@ -34,7 +34,8 @@ def line(store: str) -> Iterator[Line]:
         port.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
         port.setblocking(False)
         port.bind((_HOST, 0))
-        datagrams = _Datagrams(Path(f"{store}-listeners"), port)
+        # The dot keeps it out of `runs.db*`, with which people copy or search a store's files.
+        datagrams = _Datagrams(Path(store).with_name(f".{Path(store).name}-listeners"), port)
         try:
             yield datagrams
         finally:

@@ -9,7 +9,7 @@ import pytest
 
 from agentflow._store import loopback
 
-FOLDER = Path("runs.db-listeners")
+FOLDER = Path(".runs.db-listeners")
 
 
 def heard(line):
