@@ -10,16 +10,17 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from .._queue.entry import Entry
-from .._replay.journal import HISTORY, Journal, digest
+from .._replay.journal import Journal
 from .._state.context import Chat, ChatContext
 from .._state.history import NOBODY, STATE, Changes, Home, Link, Name, Pair, Private, Source
 from .._state.ownership import Changed, Touched
 from .._state.run import Run
 from .._state.sessions import TurnMemory
 from .._state.settings import is_same
-from .._state.stored_changes import NotData, StoredChange, is_json
-from .._values.messages import Message, copied
-from .._values.records import Effect, Histories
+from .._state.stored_changes import NotData, StoredChange
+from .._state.user_values import earlier_note, note
+from .._values.messages import Message, copied, is_data
+from .._values.records import Histories
 from .state import restore_state
 
 # These stand in a peer's place. No agent's name holds a newline.
@@ -77,7 +78,7 @@ def packed(entry: Entry, links: Changes, changes: list[Changed], beginning: Sour
     for (home, peer), link in links.items():
         if link.listed:
             known = _from_session(beginning, home, peer, link.messages)
-            if not is_json(link.messages[len(known) :]):
+            if not is_data(link.messages[len(known) :]):
                 return None
             histories[home.name, peer.name] = known + copied(link.messages[len(known) :])
         if link.speaker is not None:
@@ -136,9 +137,9 @@ class Pinned:
         return self._behind.peers(home)
 
     def _pinned(self, home: Home, peer: Any) -> Link | None:
-        link, chat_id = self._behind.find(home, peer), self._journal.chat_id
-        key = digest([chat_id, HISTORY, home.name, peer.name])
-        if (recorded := self._journal.recorded(key)) is not None:
+        link = self._behind.find(home, peer)
+        recorded = earlier_note(self._journal, home.name, peer.name)
+        if recorded is not None:
             if recorded.value is None:
                 return None
             messages, listed, auto_replies, replies_at_receive, *follows_session = recorded.value
@@ -151,21 +152,18 @@ class Pinned:
             value = [copied(link.messages[known:]), link.listed, link.auto_replies, link.replies_at_receive]
             if known:
                 value.append(True)
-        self._run.post(Effect(chat_id, key, "", None, HISTORY, home.name, {}, "done", None, value))
+        self._run.post(note(self._journal, home.name, value, peer.name))
         return link and link.snapshot(list(link.messages))
 
 
 def pinned_opening(context: ChatContext, message: Any) -> Any:
     """Under a `Runtime`, a chat goes on from the message that it began with, even if a deploy has edited that."""
     journal = context.chat.journal
-    key = digest([journal.chat_id, HISTORY, "opening", context.lane.path])
-    recorded = journal.recorded(key)
+    recorded = earlier_note(journal, "opening", context.lane.path)
     if recorded is not None and journal.outlives_prompts and journal.has_effects:
         return copied(recorded.value)
-    if is_json(message) and not journal.is_final and (recorded is None or recorded.value != message):
-        context.chat.run.post(
-            Effect(journal.chat_id, key, "", None, HISTORY, "opening", {}, "done", None, copied(message))
-        )
+    if is_data(message) and not journal.is_final and (recorded is None or recorded.value != message):
+        context.chat.run.post(note(journal, "opening", copied(message), context.lane.path))
     return message
 
 

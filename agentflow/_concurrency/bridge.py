@@ -469,3 +469,9 @@ class _Callback:
                 blocked.context.run(group.start_soon, blocked.run)
         finally:
             blocked.end(_Outcome(error=asyncio.CancelledError()))
+
+
+def wake(waiter: asyncio.Future[None]) -> None:
+    """Let whoever awaits the future go on, unless it has been woken or has given up."""
+    if not waiter.done():
+        waiter.set_result(None)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 
+from .._concurrency.bridge import wake
 from .._values.calls import Withdrawn
 from .._values.errors import ModelUnavailable
 from .config import BaseTarget
@@ -177,7 +178,7 @@ class Pace(Gate):
         woken = loop.create_future()
         with self._lock:
             self._listeners.append(woken)
-        timer = loop.call_later(0 if self._has_answered else seconds, _wake, woken)
+        timer = loop.call_later(0 if self._has_answered else seconds, wake, woken)
         try:
             await woken
         finally:
@@ -225,7 +226,7 @@ class Pace(Gate):
         while self._listeners:
             listener = self._listeners.pop(0)
             with suppress(RuntimeError):  # that loop has closed
-                listener.get_loop().call_soon_threadsafe(_wake, listener)
+                listener.get_loop().call_soon_threadsafe(wake, listener)
 
     def leave(self, ticket: Ticket, *, tokens: int | None = None) -> None:
         """`tokens` is given for a call that was served: as many of them as count towards a limit."""
@@ -264,11 +265,6 @@ class Pace(Gate):
         if refused.place or monotonic() - self._last_progress > OUTAGE_SECONDS:
             return backoff(0)
         return backoff(min(self._fruitless_rounds, MOST_DOUBLINGS))
-
-
-def _wake(listener: asyncio.Future[None]) -> None:
-    if not listener.done():
-        listener.set_result(None)
 
 
 def _given_up(refusal: Failure) -> Failure:

@@ -27,9 +27,10 @@ from .._state.ownership import Lookup
 from .._state.questions import WaitingRoom
 from .._state.run import Run
 from .._state.settings import Settings
-from .._state.user_values import fingerprint, is_data, note, noted
+from .._state.user_values import fingerprint, note, noted
 from .._values.errors import CONTROL_ERRORS, ConfigError, RunChanged
 from .._values.events import AddedChat, GraphChanged
+from .._values.messages import is_data
 from .._values.records import ChatRecord, Forget, RecordedChat
 from .._values.results import ChatId, ChatResult
 from .._values.usage import Tally

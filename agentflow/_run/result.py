@@ -16,9 +16,10 @@ from .._replay.errors import described, error_from, note_chat
 from .._replay.journal import Journal, digest
 from .._state.context import Chat
 from .._state.run import Run
-from .._state.user_values import fingerprint, is_data, note, noted
+from .._state.user_values import fingerprint, note, noted
 from .._values.errors import RunChanged
 from .._values.events import AddedChat, ChatEnded, ChatStarted, GraphChanged
+from .._values.messages import is_data
 from .._values.records import ChatRecord, Forget, Histories, Record, RecordedChat
 from .._values.results import ChatId, ChatResult
 from .._values.usage import total_tokens

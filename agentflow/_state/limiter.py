@@ -8,6 +8,8 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from .._concurrency.bridge import wake
+
 
 class Limiter:
     """It works across threads, since a callback's thread may run nested chats on a loop of its own."""
@@ -54,7 +56,7 @@ class Limiter:
                 if waiter not in self._waits:  # It has begun another wait, whose nested chats need the place.
                     self._holders.add(waiter)
                 with suppress(RuntimeError):  # Its loop has closed.
-                    turn.get_loop().call_soon_threadsafe(_wake, turn)
+                    turn.get_loop().call_soon_threadsafe(wake, turn)
 
     @asynccontextmanager
     async def waiting(self, chat: object) -> AsyncIterator[None]:
@@ -85,8 +87,3 @@ class Limiter:
             if others > 0:
                 self._waits[chat] = others
         return others == 0
-
-
-def _wake(turn: asyncio.Future[None]) -> None:
-    if not turn.done():
-        turn.set_result(None)

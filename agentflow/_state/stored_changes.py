@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .._values.messages import copied
+from .._values.messages import copied, is_data
 from .settings import (
     SCHEMA_KEYS,
     Change,
@@ -56,7 +56,7 @@ class StoredChange:
                 continue  # Reading `hook_lists` makes the empty lists.
             elif name not in _NOT_NEEDED and not (name == "client" and "llm_config" in changed):
                 raise NotData(name)
-        if not is_json(data):
+        if not is_data(data):
             raise NotData(" and ".join(changed))
         return cls(copied(data))
 
@@ -83,15 +83,6 @@ class StoredChange:
                 if kept:
                     settings.llm_config[key] = kept
             settings.client = settings.client._reconfigured(dict(settings.llm_config))
-
-
-def is_json(value: Any) -> bool:
-    """Whether a store gives back an equal value of the same types."""
-    if type(value) is dict:
-        return all(type(key) is str and is_json(item) for key, item in value.items())
-    if type(value) is list:
-        return all(map(is_json, value))
-    return value is None or type(value) in (str, int, float, bool)
 
 
 def _changed_schemas(before: Any, after: Any) -> dict[str, Any]:

@@ -11,22 +11,23 @@ from pydantic_core import to_jsonable_python
 
 from .._replay.journal import HISTORY, Journal, digest
 from .._values.errors import ConfigError
-from .._values.messages import as_text
+from .._values.messages import DEEPEST, SCALARS, as_text, is_data
 from .._values.records import Effect
 from .run import Run
 
-_SCALARS = (str, int, float, bool, type(None))
-_DEEPEST = 60
-
 
 def noted(journal: Journal, name: str) -> Any:
-    earlier = journal.recorded(digest([journal.chat_id, HISTORY, name]))
+    earlier = earlier_note(journal, name)
     return None if earlier is None else earlier.value
 
 
-def note(journal: Journal, name: str, value: Any) -> Effect:
-    """The record of a fact about a chat, for its later attempts."""
-    key = digest([journal.chat_id, HISTORY, name])
+def earlier_note(journal: Journal, name: str, *about: str) -> Effect | None:
+    return journal.recorded(digest([journal.chat_id, HISTORY, name, *about]))
+
+
+def note(journal: Journal, name: str, value: Any, *about: str) -> Effect:
+    """The record of a fact about a chat, for its later attempts. `about` tells facts of one name apart."""
+    key = digest([journal.chat_id, HISTORY, name, *about])
     return Effect(journal.chat_id, key, "", None, HISTORY, name, {}, "done", None, value)
 
 
@@ -36,17 +37,6 @@ def pin(run: Run, journal: Journal, name: str, value: Any) -> Any:
         return earlier
     run.post(note(journal, name, value))
     return value
-
-
-def is_data(value: Any, depth: int = 0) -> bool:
-    """Whether JSON gives the value back as it is, with the same types."""
-    if depth > _DEEPEST:
-        return False
-    if type(value) is list:
-        return all(is_data(item, depth + 1) for item in value)
-    if type(value) is dict:
-        return all(type(key) is str and is_data(item, depth + 1) for key, item in value.items())
-    return type(value) in _SCALARS
 
 
 def fingerprint(value: Any) -> str:
@@ -87,13 +77,13 @@ class _Reader:
         """Each object is read once. It is kept, so that no other gets its id."""
 
     def state(self, value: Any, depth: int) -> Any:
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return value
         if id(value) not in self._seen:
             kind = type(value).__qualname__
             self._seen[id(value)] = (value, kind)
             try:
-                contents = self._contents(value, depth + 1) if depth < _DEEPEST else None
+                contents = self._contents(value, depth + 1) if depth < DEEPEST else None
             except Exception:  # A connection or a lock has no contents to read.
                 contents = None
             self._seen[id(value)] = (value, digest([kind, contents]))

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import anyio
 
 from .._values.approvals import HOW_TO_ANSWER, UnclearAnswer, clear_answer
-from .._values.errors import ConfigError, RunBusy, RunNotFound
+from .._values.errors import ConfigError, RunBusy
 from .._values.events import Event, Question, QuestionAsked
 from .._values.records import RecordedChat, RunSpec
 from .._values.results import ChatId, ChatStatus, RunStatus
 from . import chats, claims, reports, runs
 from . import questions as asked
-from .codec import is_name, loads
+from .codec import loads
 from .database import using
 from .notices import Notices, Watch
 from .reports import AnyScope, Filter
@@ -218,10 +218,7 @@ async def question(store: Store, run_id: str, scope: str | None, question_id: st
 
     def question(tx: Transaction) -> Question:
         run = runs.get(tx, run_id, scope)
-        sql = "SELECT seq FROM questions WHERE run = ? AND id = ?"
-        seq = tx.value(sql, run.number, question_id) if is_name(question_id) else None
-        if seq is None:
-            raise RunNotFound(f"Run {run_id!r} has no question {question_id!r:.80}.")
+        (seq,) = asked.columns_of(tx, run, question_id, "seq")
         [event] = runs.events_after(tx, run, seq - 1, 1)
         assert isinstance(event, QuestionAsked)
         return event.question

@@ -11,7 +11,7 @@ from .._values.records import Answer
 from . import chats, runs, texts
 from .codec import chat_key, dumps, is_name, loads
 from .runs import Run
-from .transaction import Transaction
+from .transaction import Row, Transaction
 from .views import OpenQuestion
 
 _OPEN = "q.state = 'open' AND (q.expires_at IS NULL OR q.expires_at > ?)"
@@ -36,11 +36,7 @@ def ask(tx: Transaction, run: Run, question: Question) -> Answer | None:
 
 
 def answer(tx: Transaction, run: Run, question_id: str, text: str) -> None:
-    sql = "SELECT state, answer, chat, expires_at FROM questions WHERE run = ? AND id = ?"
-    row = tx.row(sql, run.number, question_id) if is_name(question_id) else None
-    if row is None:
-        raise RunNotFound(f"Run {run.run_id!r} has no question {question_id!r:.80}.")
-    state, earlier, chat, expires_at = row
+    state, earlier, chat, expires_at = columns_of(tx, run, question_id, "state, answer, chat, expires_at")
     if state == "closed" and loads(earlier) is not None:
         raise AlreadyAnswered(f"Question {question_id!r} already has its answer.")
     if state == "closed" or (expires_at is not None and expires_at <= tx.now):
@@ -144,3 +140,12 @@ def _has_work(tx: Transaction, run: Run, chat: str, since: int, question_ids: se
     # A question that is asked again has a number after its key.
     lanes = [effect.lane for effect in effects if any(asked.startswith(effect.key) for asked in question_ids)]
     return any(all(key not in lane for lane in lanes) for key in at_work)
+
+
+def columns_of(tx: Transaction, run: Run, question_id: str, columns: str) -> Row:
+    """Of a question that the run has asked. Raises `RunNotFound` for any other."""
+    sql = f"SELECT {columns} FROM questions WHERE run = ? AND id = ?"
+    row = tx.row(sql, run.number, question_id) if is_name(question_id) else None
+    if row is None:
+        raise RunNotFound(f"Run {run.run_id!r} has no question {question_id!r:.80}.")
+    return row

@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 from .answers import without_thoughts
 
 Message = dict[str, Any]
+SCALARS = (str, int, float, bool, type(None))
+DEEPEST = 60
+"""A value with more levels than this does not count as data, which also ends the walk of a cycle."""
 T = TypeVar("T")
 
 _TEXT = frozenset({str})
@@ -60,3 +63,14 @@ def as_text(value: Any) -> str | None:
     if type(value).__module__.partition(".")[0] in ("datetime", "decimal", "fractions", "pathlib", "uuid"):
         return value.isoformat() if hasattr(value, "isoformat") else str(value)
     return None
+
+
+def is_data(value: Any, depth: int = 0) -> bool:
+    """Whether JSON gives the value back as it is, with the same types."""
+    if depth > DEEPEST:
+        return False
+    if type(value) is list:
+        return all(is_data(item, depth + 1) for item in value)
+    if type(value) is dict:
+        return all(type(key) is str and is_data(item, depth + 1) for key, item in value.items())
+    return type(value) in SCALARS

@@ -8,6 +8,7 @@ from dataclasses import asdict, fields
 from .._state.flow_calls import calls_in
 from .._store import RunSummary, Store, StoredRequest, chats, reports, requests, runs, sessions, texts
 from .._store.codec import chat_key, is_name, loads
+from .._store.questions import columns_of
 from .._store.transaction import Transaction
 from .._values.errors import RunNotFound
 from .._values.files import File
@@ -101,11 +102,7 @@ async def fate(store: Store, run_id: str, scope: str | None, question_id: str) -
 
     def read(tx: Transaction) -> Shape:
         run = runs.get(tx, run_id, scope)
-        sql = "SELECT state, answer, expires_at FROM questions WHERE run = ? AND id = ?"
-        row = tx.row(sql, run.number, question_id) if is_name(question_id) else None
-        if row is None:
-            raise RunNotFound(f"Run {run_id!r} has no question {question_id!r:.80}.")
-        state, answer, expires_at = row
+        state, answer, expires_at = columns_of(tx, run, question_id, "state, answer, expires_at")
         if state == "closed":
             return shapes.fate(loads(answer))
         if run.state == "cancelled" or run.cancelling:

@@ -24,10 +24,9 @@ from ..._group.speakers import manual_select_speaker
 from ..._queue.participant import stock_methods
 from ..._state.context import Chat, current, owning_chat
 from ..._state.settings import is_same
-from ..._state.user_values import is_data
 from ..._values.errors import ConfigError
 from ..._values.events import BaseEvent, HandedOff, VariablesChanged
-from ..._values.messages import Message, copied
+from ..._values.messages import Message, copied, is_data
 from ..._values.spelling import suggestion
 from ..groupchat import GroupChat, GroupChatManager
 from ._current import Route, current_swarm, swarms_here
