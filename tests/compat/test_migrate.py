@@ -1,8 +1,6 @@
 import io
 import json
 import re
-import subprocess
-import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -11,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentflow.__main__ import main
+from tests.support.python import run_python
 
 LINES = [
     ("import autogen", "import agentflow as autogen"),
@@ -63,7 +62,7 @@ def test_a_written_file_keeps_its_form_and_runs(encoding, head):
     expected = file.read_bytes().replace(b"import autogen.coding", b"import agentflow.coding, agentflow as autogen")
     assert run(".", "--write") == 0
     assert (file.read_bytes(), file.stat().st_mode & 0o777) == (expected, 0o750)
-    assert subprocess.check_output([sys.executable, file], text=True) == "agentflow.coding\n"
+    assert run_python(file).stdout == "agentflow.coding\n"
 
 
 def test_each_unsupported_use_is_listed_with_its_line():

@@ -3,8 +3,6 @@
 import asyncio
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +16,7 @@ from agentflow.agentchat.contrib.society_of_mind_agent import SocietyOfMindAgent
 from agentflow.testing import ScriptedModel
 from tests.contrib.conftest import by_words
 from tests.support.lab import entry
+from tests.support.python import run_python
 
 SUMMARIES = ["nine days", "noted", "inner", "1 image"]
 CALLS = 7
@@ -90,7 +89,6 @@ def run_desk(fatal_call=None):
 @pytest.mark.parametrize("fatal_call", [1, 4, 6], ids=["retrieval", "memory", "society"])
 def test_a_killed_run_pays_only_for_what_is_left(fatal_call):
     program = f"from tests.contrib.test_durability import run_desk; run_desk({fatal_call})"
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    assert subprocess.run([sys.executable, "-c", program], env=environment).returncode == -signal.SIGKILL
+    assert run_python("-c", program, preload=(__name__,)).returncode == -signal.SIGKILL
     assert run_desk() == (SUMMARIES, CALLS - fatal_call + 1)
     assert memos() == ["Remember that my name is Kim."]

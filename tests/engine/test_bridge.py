@@ -2,7 +2,6 @@ import asyncio
 import signal
 import sqlite3
 import subprocess
-import sys
 import threading
 import time
 from contextlib import closing
@@ -16,6 +15,7 @@ from agentflow.testing import ScriptedModel
 from tests.store.runs import plain
 from tests.support.lab import entry, eventually
 from tests.support.limits import set_limits
+from tests.support.python import Python
 
 
 def calling(callback, values, **keys):
@@ -131,7 +131,8 @@ def test_an_error_comes_out_as_itself(error):
 
 
 INTERRUPTED = """
-import asyncio, signal, sys, threading, agentflow
+import asyncio, signal, sys, warnings, agentflow
+warnings.simplefilter("error")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 config = {"model": "bot", "base_url": sys.argv[1], "api_key": "k", "price": [1, 1]}
 user, bot = agentflow.ConversableAgent("user"), agentflow.AssistantAgent("bot", llm_config=config)
@@ -146,8 +147,7 @@ except KeyboardInterrupt:
 @pytest.mark.anyio
 async def test_ctrl_c_ends_a_sync_run_cleanly(lab):
     lab.config("bot", lab.hang)
-    command = [sys.executable, "-W", "error", "-c", INTERRUPTED, lab.url]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as program:
+    with Python("-c", INTERRUPTED, lab.url, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as program:
         await eventually(lambda: lab.calls, seconds=60)
         program.send_signal(signal.SIGINT)
         assert program.communicate(timeout=30) == ("cancelled\n", "")

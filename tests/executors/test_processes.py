@@ -1,7 +1,5 @@
 import fcntl
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import anyio
@@ -11,6 +9,7 @@ from agentflow.coding import CodeBlock, LocalCommandLineCodeExecutor
 from tests.executors.test_runner import run, runner
 from tests.support.clock import skip_ahead
 from tests.support.lab import eventually
+from tests.support.python import Python
 
 pytestmark = pytest.mark.anyio
 
@@ -81,7 +80,7 @@ async def test_cancelling_an_executor_ends_the_tree(name, sandbox):
 
 async def test_killing_the_program_ends_the_tree(place):
     program = f"from agentflow.code_utils import execute_code; execute_code({HANGS!r}, **{place})"
-    with subprocess.Popen([sys.executable, "-c", program]) as process:
+    with Python("-c", program) as process:
         try:
             await eventually(Path("work/ready").exists)
         finally:

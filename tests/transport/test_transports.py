@@ -2,11 +2,9 @@ import asyncio
 import os
 import socket
 import ssl
-import subprocess
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
@@ -22,6 +20,7 @@ from agentflow import (
 from tests.support.exchanges import another_run, check_cancelling, config_for, fetch, fetch_sync
 from tests.support.lab import entry, eventually
 from tests.support.programs import free_port
+from tests.support.python import run_python
 from tests.support.wire import WireServer, tls_for
 
 pytestmark = pytest.mark.anyio
@@ -141,8 +140,7 @@ call("after")
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no fork")
 def test_works_on_both_sides_of_a_fork(server):
-    command = [sys.executable, "-c", FORKING, f"{server.url}/echo"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
+    done = run_python("-c", FORKING, f"{server.url}/echo")
     assert done.stdout.split() == ["before", "child", "grandchild", "after", "after", "after"]
 
 

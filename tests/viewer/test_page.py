@@ -2,8 +2,6 @@
 
 import asyncio
 import re
-import subprocess
-import sys
 import threading
 from contextlib import asynccontextmanager
 
@@ -14,6 +12,7 @@ import agentflow
 from agentflow.agentchat.group import AgentTarget
 from agentflow.agentchat.group.patterns import DefaultPattern
 from tests.support.lab import entry, eventually, tool_calls
+from tests.support.python import Python
 from tests.viewer.harness import browsing, serving, settled
 from tests.viewer.scene import EMAIL, due_diligence
 
@@ -295,7 +294,7 @@ async def test_a_run_whose_process_is_killed_shows_as_crashed(lab):
     )
     lab.config("slow", lab.hang)
     async with viewing() as page:
-        with subprocess.Popen([sys.executable, "-c", program, lab.url]) as process:
+        with Python("-c", program, lab.url) as process:
             try:
                 await eventually(lambda: lab.calls)
                 await expect(node(page, "0, running")).to_be_visible()
