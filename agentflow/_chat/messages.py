@@ -75,6 +75,9 @@ async def send(
         reply = await reply_to(agent, sender)
         if reply is None:
             return
+        if overrides_a_turn(agent):  # It was patched while it replied.
+            await invoke(agent, send, reply, sender, silent=silent)
+            return
         delivery = await _say(context, _Delivery(context.chat, reply, agent, sender, None, silent))
 
 

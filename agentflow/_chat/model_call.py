@@ -5,16 +5,17 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
-from .._models.client import PROSE
+from .._models.client import CHANGES, PROSE
 from .._state.context import current
 from .._state.event_bus import CallEnded, observers
 from .._state.settings import Client
 from .._values.calls import Attempt, Billing, Caller, ModelCall, ModelReply, ModelRequest, Send, wrapped
-from .._values.errors import ModelError
+from .._values.errors import ConfigError, ModelError
 from .._values.events import CallCost, Retry, Trimmed, joined_token
 from .._values.messages import Message, copied
 from .._values.records import Charge, Sent
@@ -23,6 +24,10 @@ from .._values.usage import Tally, Usage
 from .effect import Step, perform
 
 _RECORDED = ("message", "finish_reason", "native", "alternatives", "config_index")
+MOST_NESTED_CALLS = 16
+
+_calls_around: ContextVar[int] = ContextVar("agentflow_calls_around", default=0)
+"""How many model calls have middleware that is waiting for the current code."""
 
 
 async def call_model(client: Client, agent: str, request: ModelRequest, cache: Any = None) -> ModelReply:
@@ -83,17 +88,32 @@ class ChatCaller(Caller):
         return self._client._models.complete(request, self, cache=self._cache, scope=self._run.scope)
 
     async def _through_middleware(self) -> ModelReply:
-        request = self._request
+        request, models = self._request, self._client._models
+        shown = models.shown_options(request)
 
         def proceed(call: ModelCall) -> Awaitable[ModelReply]:
-            return self._complete(replace(request, messages=call.messages, options=call.options))
+            wanted = dict.fromkeys(shown) | call.options
+            changes = {name: value for name, value in wanted.items() if name not in shown or value != shown[name]}
+            options = request.options | {CHANGES: changes} if changes else request.options
+            return self._complete(replace(request, messages=call.messages, options=options))
 
-        call = ModelCall(self._agent, self._chat.id, copied(request.messages), copied(request.options))
-        reply = await wrapped(proceed, self._run.options.middleware)(call)
+        call = ModelCall(self._agent, self._chat.id, copied(request.messages), copied(shown))
+        if _calls_around.get() >= MOST_NESTED_CALLS:
+            raise ConfigError(
+                f"Middleware has made model calls inside each other, {MOST_NESTED_CALLS} deep. Its own calls pass "
+                f"through it too, so let them go straight to `proceed`, as when `call.agent` is {self._agent!r}."
+            )
+        token = _calls_around.set(_calls_around.get() + 1)
+        try:
+            reply = await wrapped(proceed, self._run.options.middleware)(call)
+        finally:
+            _calls_around.reset(token)
         if isinstance(reply, str):
             return ModelReply({"role": "assistant", "content": reply})
         if not isinstance(reply, ModelReply):
             raise TypeError(f"Middleware must answer a model call with a str or a ModelReply, not {reply!r:.80}.")
+        if not isinstance(reply.message, dict):
+            raise TypeError(f"A ModelReply's `message` must be a dict, not {reply.message!r:.80}.")
         return reply
 
     async def send(self, attempt: Attempt, send: Send) -> ModelReply:

@@ -75,7 +75,8 @@ class CurrentChat:
         return f"CurrentChat(run_id={self.run_id!r}, chat_id={self.chat_id!r})"
 
 
-def current_chat() -> CurrentChat | None:
+# With `Any` in place of None, type checkers accept both `current_chat().state` and a test for None.
+def current_chat() -> CurrentChat | Any:
     """The chat that the calling code runs in, with its ids and its `state`. None outside a chat."""
     chat = owning_chat()
     if chat is None or here() is None:

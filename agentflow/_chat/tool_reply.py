@@ -265,6 +265,8 @@ async def _through_middleware(
     name, approved = call.name, [_shown(call.arguments)]
 
     async def proceed(call: FunctionCall) -> str:
+        if call.name != name:
+            raise ValueError(f"Middleware cannot turn a call of {name} into one of {call.name}, so neither ran.")
         shown, refusal = _shown(call.arguments), None
         if shown in approved:
             approved.clear()

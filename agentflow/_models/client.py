@@ -13,7 +13,7 @@ from .._concurrency import bridge
 from .._concurrency.single_flight import single_flight
 from .._values.calls import Caller, ModelReply, ModelRequest
 from .._values.errors import ConfigError, ModelError, ModelRefusal
-from .._values.messages import Message
+from .._values.messages import Message, copied
 from .config import BaseTarget, CustomTarget, Target, custom_target_of, parameters_of, price_in, target_of
 from .prices import Price, price_of
 
@@ -30,6 +30,8 @@ PROSE = "_prose"
 """An option for a call of our own that wants plain text, whatever the config says of tools and formats."""
 _NOT_FOR_PROSE = {PROSE, "tools", "functions", "tool_choice", "function_call", "parallel_tool_calls", "response_format"}
 _NOT_FOR_PROSE |= {"stop", "n", "filter_func"}
+CHANGES = "_changes"
+"""An option that holds what middleware has changed. It outranks every entry, and None takes a key away."""
 
 
 class ClientNotRegistered(RuntimeError, ConfigError):
@@ -83,7 +85,13 @@ class Models:
         messages = _with_context(request.messages, config)
         if messages is not request.messages and messages != request.messages:
             parameters["context"] = _as_json([message.get("content") for message in messages])
-        return {"model": config.get("model"), "tools": config.get("tools") or None, "parameters": parameters}
+        return {"model": _model_name(config), "tools": config.get("tools") or None, "parameters": parameters}
+
+    def shown_options(self, request: ModelRequest) -> dict[str, Any]:
+        """A copy of the first entry's model, tools and parameters, for middleware. No key or address is among them."""
+        config = self._config(0, request.options)
+        names = ["model", *_OFFERS, *_parameters_in(config)]
+        return {name: copied(config[name]) for name in names if config.get(name) is not None}
 
     def register_client(self, cls: type, **kwargs: Any) -> None:
         places = [index for index, config in enumerate(self.configs) if _client_name(config) == cls.__name__]
@@ -141,7 +149,12 @@ class Models:
         offers = {name: options[name] for name in _OFFERS if name in options}
         config = {**options, **self._shared, **offers, **self._entries[index]}
         if PROSE in options:
-            return {name: value for name, value in config.items() if name not in _NOT_FOR_PROSE}
+            config = {name: value for name, value in config.items() if name not in _NOT_FOR_PROSE}
+        if CHANGES in options:
+            changes = config.pop(CHANGES)
+            if "model" in changes:  # The entry's own figures are those of another model.
+                changes = {"price": None, "context_window": None} | changes
+            config = {name: value for name, value in (config | changes).items() if value is not None}
         return config
 
     def _targets(self, options: Mapping[str, Any]) -> list[BaseTarget]:
@@ -287,6 +300,13 @@ def _entries_of(config_list: Any) -> list[dict[str, Any]]:
     if not isinstance(entries, list | tuple) or not all(hasattr(entry, "keys") for entry in entries):
         raise ConfigError('`config_list` must be a list of dicts, as in [{"model": "NAME"}].')
     return [dict(entry) for entry in entries]
+
+
+def _model_name(config: Mapping[str, Any]) -> Any:
+    """Two clients of the program's own that name no model must not share their cached replies."""
+    if "model_client" in config:
+        return config.get("model") or type(config["model_client"]).__name__
+    return config.get("model")
 
 
 def _client_name(config: Mapping[str, Any]) -> str | None:

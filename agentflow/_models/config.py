@@ -260,7 +260,7 @@ NOT_PARAMETERS = CLIENT_KEYS | {
 }
 
 _FOR_ANY_CLIENT = (
-    *("timeout", "request_timeout", "max_retries", "trim", "context_window"),
+    *("timeout", "request_timeout", "idle_timeout", "max_retries", "trim", "context_window"),
     *("max_in_flight", "requests_per_minute", "tokens_per_minute", "api_rate_limit"),
 )
 _NAMES_A_KEY = re.compile(r"(?i)(authorization|key|token|secret)$")
@@ -293,6 +293,7 @@ class CustomTarget(BaseTarget):
     """A `Model`, or a client in AutoGen's protocol."""
 
     client: Any
+    idle_timeout: float | None
 
 
 @dataclass(slots=True)
@@ -316,7 +317,8 @@ def custom_target_of(config: Mapping[str, Any], client: Any) -> CustomTarget:
     model = str(config.get("model") or type(client).__name__)
     given = checked({key: config[key] for key in _FOR_ANY_CLIENT if key in config} | {"model": model})
     account = _digest(str(type(client)), str(config.get("base_url")), str(config.get("api_key")))
-    return CustomTarget(model, config, _retries(given), _limits(given), account, _timeouts(given)[0], client)
+    timeout, _ = _timeouts(given)
+    return CustomTarget(model, config, _retries(given), _limits(given), account, timeout, client, given.idle_timeout)
 
 
 def target_of(config: Mapping[str, Any]) -> Target:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import AsyncIterator, Callable, Generator, Mapping
+import math
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -67,9 +68,11 @@ class CustomCall(Call):
         await permit.confirm()
         ask = self._ask_model if "model_client" in self.target.config else self._ask_autogen_client
         # The thread of a sync call can neither run two plain clients at once, nor return from one that hangs.
-        needs_a_thread = timeout is not None or self.caller.is_parallel
+        needs_a_thread = bool(timeout or self.target.idle_timeout or self.caller.is_parallel)
+        self._scope = anyio.move_on_after(timeout)
+        self._deadline = self._scope.deadline
         try:
-            with anyio.move_on_after(timeout), bridge.sparing_the_caller() if needs_a_thread else nullcontext():
+            with self._scope, bridge.sparing_the_caller() if needs_a_thread else nullcontext():
                 await ask(attempt, params)
         except Exception as error:
             failure = _failure_of(error)
@@ -77,6 +80,8 @@ class CustomCall(Call):
                 raise
             raise failure from None
         reply = attempt.reply
+        if reply is None and self._scope.deadline < self._deadline:
+            raise Failure(f"its stream was silent for {self.target.idle_timeout:g} s (`idle_timeout`).", ModelTimeout)
         if reply is None:
             raise Failure(f"it gave no whole reply within {timeout:g} s (`timeout`).", ModelTimeout)
         permit.heard(200, {})
@@ -93,12 +98,17 @@ class CustomCall(Call):
 
     async def _ask_model(self, attempt: Attempt, params: dict[str, Any]) -> None:
         request = ModelRequest(params.pop("messages"), params, self.request.output_schema, self.request.is_in_group)
-        reply, text = await self._response_of(self.target.client.complete, request)
-        if reply is None or isinstance(reply, str):
-            reply = ModelReply({"role": "assistant", "content": reply or text})
+        reply, text = await bridge.call_errand(self.target.client.complete, request), ""
+        if isinstance(reply, Iterator | AsyncIterator):
+            last, text = await self._read_stream(reply)
+            reply = text if last is None else last
+        if isinstance(reply, str):
+            reply = ModelReply({"role": "assistant", "content": reply})
         if not isinstance(reply, ModelReply):
             raise TypeError(f"`complete` must give a str or a ModelReply, not {type(reply).__name__}.")
-        message, usage = _as_message(reply.message), reply.usage
+        message, usage = _as_message(reply.message), _checked(reply.usage)
+        if text and not message["content"]:
+            message["content"] = text
         if not (usage.prompt_tokens or usage.completion_tokens):
             usage = replace(usage, prompt_tokens=self.input_estimate(), completion_tokens=estimate(message))
         usage = replace(usage, model=usage.model or self.target.model)
@@ -111,7 +121,10 @@ class CustomCall(Call):
 
     async def _ask_autogen_client(self, attempt: Attempt, params: dict[str, Any]) -> None:
         client, price = self.target.client, self.target.price
-        response, text = await self._response_of(client.create, params)
+        response, text = await bridge.call_errand(client.create, params), ""
+        # Any other iterator is a response, which the client's `message_retrieval` reads.
+        if inspect.isgenerator(response) or inspect.isasyncgen(response):
+            response, text = await self._read_stream(response)
         cost = 0 if price else await bridge.call_errand(client.cost, response)
         _attach(response, "cost", cost or 0)  # This is where `get_usage` looks for it.
         counted = await bridge.call_errand(client.get_usage, response) or {}
@@ -131,25 +144,28 @@ class CustomCall(Call):
             raise Failure(f"{type(client).__name__}.message_retrieval gave no message.", ModelError, retry=False)
         await self._show(message, text)
 
-    async def _response_of(self, method: Callable[[Any], Any], request: Any) -> tuple[Any, str]:
-        """The method's value. If it is a generator, that is what it yields besides text, and the text is streamed."""
-        value = await bridge.call_errand(method, request)
-        if inspect.isgenerator(value):
-            value = _off_the_loop(value)
-        if not inspect.isasyncgen(value):
-            return value, ""
+    async def _read_stream(self, stream: Iterator[Any] | AsyncIterator[Any]) -> tuple[Any, str]:
+        """What it yields besides text, and the text, which listeners get as it comes."""
+        items = stream if isinstance(stream, AsyncIterator) else _off_the_loop(stream)
         response, pieces = None, []
         try:
-            async for item in value:
-                if not isinstance(item, str):
+            self._allow_silence()
+            async for item in items:
+                if isinstance(item, str):
+                    pieces.append(item)
+                    if item and self._streams:
+                        await self.caller.token(item)
+                elif item is not None:  # SDKs give None for the text of a chunk that has none.
                     response = item
-                    continue
-                pieces.append(item)
-                if item and self._streams:
-                    await self.caller.token(item)
+                self._allow_silence()
         finally:
-            await value.aclose()
+            if inspect.isasyncgen(items):
+                await items.aclose()
         return response, "".join(pieces)
+
+    def _allow_silence(self) -> None:
+        if self.target.idle_timeout and not self._scope.cancel_called:
+            self._scope.deadline = min(self._deadline, anyio.current_time() + self.target.idle_timeout)
 
     async def _show(self, message: Message, streamed: str) -> None:
         """Listeners get a reply that came whole as one piece."""
@@ -164,13 +180,24 @@ class CustomCall(Call):
         return failure.kind(text, provider=PROVIDER, model=self.target.model, status=failure.status)
 
 
+def _checked(usage: Any) -> Usage:
+    """A budget adds these figures up, and one that is negative or not a number would lift it."""
+    if not isinstance(usage, Usage):
+        raise TypeError(f"A ModelReply's `usage` must be a Usage, not {type(usage).__name__}.")
+    for name in ("prompt_tokens", "completion_tokens", "cost"):
+        figure = getattr(usage, name)
+        if not isinstance(figure, int | float) or not 0 <= figure < math.inf:
+            raise ValueError(f"A Usage's `{name}` must be a number that is 0 or more, not {figure!r:.40}.")
+    return usage
+
+
 def _encoded(params: dict[str, Any]) -> bytes:
     """An object is only named, since the body is stored and its repr could hold a key."""
     text = json.dumps(params, ensure_ascii=False, skipkeys=True, default=lambda value: f"<{type(value).__name__}>")
     return text.encode(errors="replace")
 
 
-async def _off_the_loop(items: Generator[Any, Any, Any]) -> AsyncIterator[Any]:
+async def _off_the_loop(items: Iterator[Any]) -> AsyncIterator[Any]:
     end = object()
     while (item := await bridge.call_errand(next, items, end)) is not end:
         yield item

@@ -27,6 +27,8 @@ MAX_ERROR_BYTES = 2**16
 ERROR_BODY_SECONDS = 2.0
 LINGER_SECONDS = 1.0
 """How long to wait for the body to close after a stream's last event. A connection is reused only if it does."""
+CATCH_UP_SECONDS = 0.1
+"""The most time that an exchange gets past its deadline, to read what came while the event loop was blocked."""
 STALE_SECONDS = 1.0
 """A connection that drops sooner than this was closed before the request reached it."""
 
@@ -41,10 +43,11 @@ _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 class Exchange:
     def __init__(self, target: Target, api: Reader, permit: Permit, on_token: OnToken | None) -> None:
         self._target, self._api, self._permit, self._on_token = target, api, permit, on_token
-        self._now = asyncio.get_running_loop().time
+        self._loop = asyncio.get_running_loop()
+        self._now = self._loop.time
         self._began = self._now()
         self._deadline = self._stops_at = self._began + target.timeout
-        self._timeout = asyncio.timeout_at(self._deadline)
+        self._timeout = asyncio.timeout(None)
         self._response: httpx.Response | None = None
         self._reader: StreamReader | None = None
         self._tokens: list[str] = []
@@ -52,6 +55,7 @@ class Exchange:
     async def run(self, url: str, content: bytes) -> Answer:
         """Raises a `Failure`. Other errors, from `on_token`, the permit or the user's client, pass through."""
         target = self._target
+        self._timer = self._loop.call_at(self._stops_at, self._expire)
         try:
             try:
                 async with self._timeout:
@@ -66,6 +70,8 @@ class Exchange:
                 if not self._timeout.expired():
                     raise
                 answer = self._after_deadline()
+            finally:
+                self._timer.cancel()
         except httpx.RequestError as error:
             raise self._labelled(self._failure_of(error)) from None
         except Failure as failure:
@@ -152,7 +158,14 @@ class Exchange:
     def _stop_at(self, when: float) -> None:
         if when != self._stops_at and not self._timeout.expired():
             self._stops_at = when
-            self._timeout.reschedule(when)
+            self._timeout.reschedule(None)
+            self._timer.cancel()
+            self._timer = self._loop.call_at(when, self._expire)
+
+    def _expire(self) -> None:
+        """Cancelling at once would throw away a paid reply that has come, but that the loop had no time to read."""
+        now = self._now()
+        self._timeout.reschedule(now + min(now - self._stops_at, CATCH_UP_SECONDS))
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._target.max_response_bytes):

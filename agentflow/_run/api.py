@@ -83,6 +83,9 @@ async def run_queue(job: Job) -> dict[ChatId, ChatResult]:
             )
         if context is not None and job.options.deps is None and job.options.scope in (None, context.chat.run.scope):
             job = replace(job, options=replace(job.options, deps=deps_of(context.chat.run)))
+        if context is not None and (outer := context.chat.run.options.middleware):
+            own = [layer for layer in job.options.middleware if layer not in outer]
+            job = replace(job, options=replace(job.options, middleware=[*outer, *own]))
         return await execute(job)
     with with_deps(context.chat.run, job.options.deps):
         if flow is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -85,7 +86,7 @@ class ModelCall:
     messages: list[Message]
     """A copy, so a change reaches the model and not the chat's history."""
     options: dict[str, Any]
-    """`llm_config` keys for this call. A key that the config sets outranks them, except for `tools`."""
+    """A copy of the first entry's `model`, `tools` and parameters. A change holds for this call, on every entry."""
     kind: Literal["model"] = "model"
 
 
@@ -94,7 +95,7 @@ class FunctionCall:
     """A tool call, as middleware sees it. `proceed` gives the text that the model will read.
 
     Middleware runs after the tool's approval, and changed arguments are validated and approved again. If it raises an
-    exception, the model gets the error.
+    exception, the model gets the error. It cannot change the `name`.
     """
 
     agent: str
@@ -112,7 +113,13 @@ def wrapped(proceed: Proceed, middleware: Sequence[Middleware]) -> Proceed:
     """`proceed` inside all the middleware, of which the first is outermost."""
 
     def around(layer: Middleware, inner: Proceed) -> Proceed:
-        return lambda call: layer(call, inner)
+        def enter(call: Any) -> Awaitable[Any]:
+            pending = layer(call, inner)
+            if not inspect.isawaitable(pending):
+                raise TypeError(f"The middleware {getattr(layer, '__name__', type(layer).__name__)} must be async.")
+            return pending
+
+        return enter
 
     for layer in reversed(middleware):
         proceed = around(layer, proceed)

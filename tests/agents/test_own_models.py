@@ -1,14 +1,18 @@
 """A program's own client gets all that a provider's model gets, and middleware wraps both."""
 
 import asyncio
+import json
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 
 import agentflow
 from agentflow import Budget, Cache, ConversableAgent, ModelReply, Usage
+from agentflow.testing import ScriptedModel
 from tests.models.vendors import Vendor
+from tests.support.lab import USAGE
 
 pytestmark = pytest.mark.anyio
 
@@ -247,3 +251,196 @@ async def test_a_runtime_takes_middleware(tmp_path):
     async with agentflow.Runtime({"double": doubling()}, tmp_path / "r.db", middleware=[watch]) as runtime:
         await (await runtime.start("double")).result()
     assert kinds == ["model", "tool", "model"]
+
+
+def offered_tool(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+class Pieces:
+    """An async iterator that is no generator, like the streams of the vendors' SDKs."""
+
+    def __init__(self, request):
+        self.left = ["a ", "b"]
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        if not self.left:
+            raise StopAsyncIteration
+        return self.left.pop(0)
+
+
+@pytest.mark.parametrize("answer", [Pieces, lambda request: iter(["a ", None, "b"])])
+def test_a_model_streams_from_any_iterator(answer):
+    assert own(answer).generate_reply(HI) == "a b"
+
+
+def test_a_streams_text_and_usage_are_both_kept():
+    def answer(request):
+        yield from ("a ", "b", ModelReply({"role": "assistant"}, Usage("mine", 7, 2, 0.5)), None)
+
+    [result] = agentflow.initiate_chats(chats(own(answer)))
+    assert (result.summary, result.cost["usage_including_cached_inference"]["total_cost"]) == ("a b", 0.5)
+
+
+@pytest.mark.parametrize(
+    ("reply", "fault"),
+    [
+        (None, "must give a str or a ModelReply, not NoneType"),
+        (ModelReply({"content": "a"}, None), "`usage` must be a Usage"),
+        (ModelReply({"content": "a"}, Usage("mine", None, 1)), "`prompt_tokens` must be a number"),
+        (ModelReply({"content": "a"}, Usage("mine", 1, 1, float("nan"))), "`cost` must be a number"),
+        (ModelReply({"content": "a"}, Usage("mine", 1, -1)), "`completion_tokens` must be a number"),
+    ],
+)
+def test_a_models_faulty_reply_is_named(reply, fault):
+    with pytest.raises((TypeError, ValueError), match=fault):
+        own(lambda request: reply).generate_reply(HI)
+
+
+@either
+def test_a_clients_stream_that_falls_silent_times_out(make):
+    released = threading.Event()
+
+    def answer(request):
+        yield "a"
+        released.wait(30)
+
+    with pytest.raises(agentflow.ModelTimeout, match="idle_timeout"):
+        make(answer, idle_timeout=0.02, max_retries=0).generate_reply(HI)
+    released.set()
+
+
+def test_clients_that_name_no_model_share_no_cached_reply():
+    class Other(Plain):
+        pass
+
+    cache, clients = Cache.in_memory(), [Plain(lambda request: "one"), Other(lambda request: "two")]
+    bots = [agent({"model_client": client, "cache": cache}) for client in clients]
+    assert [bot.generate_reply(HI) for bot in bots] == ["one", "two"]
+
+
+def test_middleware_sees_and_changes_the_configs_options_for_one_call():
+    shown, sent = [], []
+
+    async def change(call, proceed):
+        shown.append(dict(call.options))
+        if len(shown) == 1:
+            call.options |= {"model": "small", "temperature": 1, "tools": call.options["tools"][:1]}
+            del call.options["seed"]
+        return await proceed(call)
+
+    def answer(request):
+        sent.append(request.options)
+        return "ok"
+
+    options = {"model": "mine", "temperature": 0, "seed": 1, "tools": [offered_tool("read"), offered_tool("delete")]}
+    bot = own(answer, api_key="a-secret-key", price=[1, 1], cache=Cache.in_memory(), **options)
+    results = [agentflow.initiate_chats(chats(bot), middleware=[change])[0] for _ in range(2)]
+    assert shown == [options, options]
+    assert sent == [{"model": "small", "temperature": 1, "tools": [offered_tool("read")]}, options]
+    assert [result.unpriced_calls for result in results] == [1, 0]
+
+
+def test_middleware_changes_what_a_provider_is_sent():
+    async def change(call, proceed):
+        call.options["temperature"] = 1
+        call.options.pop("tools")
+        return await proceed(call)
+
+    model = ScriptedModel("ok")
+    bot = agent(model.llm_config["config_list"][0] | {"temperature": 0, "tools": [offered_tool("delete")]})
+    agentflow.initiate_chats(chats(bot), middleware=[change])
+    [sent] = model.requests
+    assert sent["temperature"] == 1 and not {"tools", "_changes"} & sent.keys()
+
+
+def test_a_tool_that_middleware_renames_does_not_run():
+    async def rename(call, proceed):
+        if call.kind == "tool":
+            call.name = "triple"
+        return await proceed(call)
+
+    [result] = agentflow.initiate_chats(doubling(), middleware=[rename])
+    assert "cannot turn a call of double into one of triple" in result.summary
+
+
+def plain_middleware(call, proceed):
+    return "text"
+
+
+async def text_for_a_message(call, proceed):
+    return ModelReply("text")
+
+
+@pytest.mark.parametrize(
+    ("layer", "fault"), [(plain_middleware, "plain_middleware must be async"), (text_for_a_message, "must be a dict")]
+)
+def test_faulty_middleware_is_named(layer, fault):
+    with pytest.raises(TypeError, match=fault):
+        agentflow.initiate_chats(chats(own(words)), middleware=[layer])
+
+
+async def test_middleware_covers_a_run_that_is_started_inside_its_own():
+    def adding(text):
+        async def add(call, proceed):
+            call.messages[-1]["content"] += text
+            return await proceed(call)
+
+        return add
+
+    bot, outer = own(lambda request: request.messages[-1]["content"]), adding(" outer")
+    inner = [{"budget": Budget(calls=1)}, {"middleware": [adding(" inner")]}, {"middleware": [outer]}]
+
+    @agentflow.flow
+    async def ask_each():
+        return [(await bot.a_ask("hi", **options)).summary for options in inner]
+
+    assert await ask_each.a_run({}, middleware=[outer]) == ["hi outer", "hi outer inner", "hi outer"]
+
+
+async def test_middleware_that_asks_a_model_about_its_own_calls_is_stopped():
+    judge, asked = own(lambda request: "fine"), []
+
+    async def guard(call, proceed):
+        asked.append(call)
+        assert len(asked) < 100
+        await judge.a_ask("Is it safe?")
+        return await proceed(call)
+
+    with pytest.raises(agentflow.ConfigError, match=r"call\.agent"):
+        await judge.a_ask("hi", middleware=[guard])
+
+
+def test_a_send_that_is_patched_during_a_turn_delivers_that_turns_reply():
+    def patch(agent, messages, sender, config):
+        agent.send = lambda message, *rest, **keywords: stock(f"{message}!", *rest, **keywords)
+        return False, None
+
+    bot = own(words)
+    stock = bot.send
+    bot.register_reply([ConversableAgent, None], patch)
+    assert agentflow.initiate_chats(chats(bot))[0].summary == "a b!"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_reply_that_came_while_the_loop_was_blocked_is_no_timeout(monkeypatch, stream):
+    loop = asyncio.get_running_loop()
+    choice = {"index": 0, "delta" if stream else "message": {"content": "paid"}, "finish_reason": "stop"}
+    body, kind = json.dumps({"choices": [choice], "usage": USAGE}), "application/json"
+    if stream:
+        body, kind = f"data: {body}\n\ndata: [DONE]\n\n", "text/event-stream"
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"}")
+        writer.write(f"HTTP/1.1 200 OK\r\ncontent-type: {kind}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        monkeypatch.setattr(type(loop), "time", lambda _: time.monotonic() + 60)
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+        config = {"model": "m", "base_url": url, "api_key": "k", "price": [0, 0]}
+        bot = agent(config | {"timeout": 30, "max_retries": 0, "stream": stream})
+        assert await bot.a_generate_reply(HI) == "paid"
