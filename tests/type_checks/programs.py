@@ -1,5 +1,6 @@
 """Programs as users write them. They are not run: `mypy` and `pyright` must accept them, and see these types."""
 
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Annotated, Any, assert_type
 
 from pydantic import BaseModel
@@ -117,3 +118,20 @@ def names_that_load_on_first_use(runtime: agentflow.Runtime) -> None:
     assert_type(runtime.store, Store)
     assert_type(agentflow.coding.CodeBlock(code="1", language="python").code, str)
     assert_type(agentflow.token_count_utils.count_token("Hello"), int)
+
+
+class Parrot:
+    async def complete(self, request: agentflow.ModelRequest) -> AsyncIterator[str | agentflow.ModelReply]:
+        yield request.messages[-1]["content"]
+        yield agentflow.ModelReply({"role": "assistant"}, agentflow.Usage("parrot", 1, 1))
+
+
+async def count(call: agentflow.ModelCall | agentflow.FunctionCall, proceed: Callable[[Any], Awaitable[Any]]) -> Any:
+    if call.kind == "tool":
+        state = agentflow.current_chat().state
+        state[call.name] = state.get(call.name, 0) + 1
+    return await proceed(call)
+
+
+model: agentflow.Model = Parrot()
+ConversableAgent("parrot", llm_config={"model_client": model}).ask("Hello", middleware=[count])
