@@ -49,7 +49,7 @@ def write_reference():
     for module, submodules in MODULE_ROW.findall(index.read_text()):
         page = PAGES / f"{module}.md"
         page.write_text(f"::: {module}\n    options:\n      show_submodules: {bool(submodules)}\n")
-        entries.append({module: page.name})
+        entries.append({module.removeprefix("agentflow.").removeprefix("agentchat."): page.name})
     index.write_text(MODULE_ROW.sub(r"| [`\1\2`](\1.md) |", index.read_text()))
     return entries
 
