@@ -20,7 +20,7 @@ export class RunHeader {
   );
   #shares = SHARES.map((status) => h("span", { "data-status": status }));
   #problem = h("span");
-  #failedRows = h("a.link", "Show the failed rows");
+  #failedRows = h("a.link");
   #banner = h("p.banner", { tabindex: 0 }, icon("alert"), h("span", this.#problem, " ", this.#failedRows));
   #tally = h("p.tally");
   #reports = h("p.run-reports");
@@ -67,6 +67,7 @@ export class RunHeader {
     this.#banner.classList.toggle("calm", status === "queued");
     this.#controls.draw(model);
     this.#failedRows.hidden = !(model.plan.is_batch && status === "failed");
+    setText(this.#failedRows, this.#failedRows.hidden ? "" : "Show the failed rows");
     setAttribute(this.#failedRows, "href", reportLink({ report: "batch", id: run_id, scope, show: "failed" }));
     // A call in doubt has a card of its own, which says the same and has the buttons.
     const hasCard = error?.startsWith("ToolInDoubt") && model.inDoubt.length > 0;
