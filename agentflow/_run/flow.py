@@ -27,6 +27,7 @@ from .._state.ownership import Lookup
 from .._state.questions import WaitingRoom
 from .._state.run import Run
 from .._state.settings import Settings
+from .._state.threads import watch_new_threads
 from .._state.user_values import fingerprint, note, noted
 from .._values.errors import CONTROL_ERRORS, ConfigError, RunChanged
 from .._values.events import AddedChat, GraphChanged
@@ -56,6 +57,7 @@ class FlowPass(QueuePass):
         chat = Chat(run, None, journal, memory, settings, Tally(run.tally), silent=run.is_silent, is_parallel=True)
         chat.silent |= flow.is_silent
         run.is_guarded = True  # A call on a thread that has lost the flow's context would not be recorded.
+        watch_new_threads()
         is_whole = False
         try:
             with ChatContext(chat, Lane(), chat.tally, False) as context:

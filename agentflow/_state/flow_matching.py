@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from .._values.results import ChatId
 from .flow_calls import Call
@@ -37,12 +37,14 @@ class Unasked:
         """A task got the call that another had made, so positions no longer say what a task should ask."""
         self._loosest = {False: 0, True: 0}
         """The last key that may be used, for calls other than steps and for steps."""
+        self._times_asked = Counter(call.request for call in self.calls.values())
         self._by_key: dict[Hashable, deque[Call]] = defaultdict(deque)
         for call in self.calls.values():
             for key in _keys(call):
                 self._by_key[key].append(call)
 
-    def match(self, wanted: Call, *, is_last_chance: bool) -> Call | None:
+    def match(self, wanted: Call, *, is_last_chance: bool, is_awaited: Callable[[Call], bool]) -> Call | None:
+        """`is_awaited` tells whether the task that first made a call is still on its way to it."""
         keys, is_main = list(enumerate(_keys(wanted))), wanted.made_by == "main"
         if is_main:  # It has one order, so its position says more than captured variables, which steps may change.
             keys = keys[::2] + keys[1::2]
@@ -51,6 +53,8 @@ class Unasked:
             if call is None:
                 continue
             is_own = is_main and call.made_by == "main"
+            if call.position != wanted.position and self._times_asked[call.request] > 1 and is_awaited(call):
+                continue  # Many tasks ask this, so the wanted call is more likely a new one.
             if is_own or is_last_chance or level <= self._loosest[wanted.given is not None]:
                 self.has_guessed |= not is_own and call.position != wanted.position
                 return call

@@ -16,10 +16,10 @@ import anyio
 
 from .flow_calls import Call
 from .flow_matching import Unasked
-from .lines import Line, Living, sleep_of
+from .lines import Line, Living, sleep_of, waits_for_a_lock
 
 PATIENCE_SECONDS = 3.0
-"""From outside, a task that waits for a lock looks like one that waits for a socket. Only time tells them apart."""
+"""Only for a thread, or a task that neither sleeps nor waits for a lock. Nothing shows whether that will go on."""
 TICK_SECONDS = 0.02
 
 ASKED, ENDED = "asked", "ended"
@@ -43,11 +43,16 @@ class Order:
         """Until this call is asked, the others do not wait for their turns."""
         self._patience, self._ticks = PATIENCE_SECONDS, 0
         self._sleeps: list[object] = []
+        self._has_met_a_lock = False
 
     def is_due(self, call: Call) -> bool:
         if not self.ahead or (self._overtaken is not None and (call, ENDED) in self.ahead):
             return True
         return next(iter(self.ahead)) == (call, ENDED)
+
+    def is_awaited(self, call: Call) -> bool:
+        """A lock has changed the order, and the task that first made this call has not got to it yet."""
+        return self._has_met_a_lock and any(line.leads_to(call.position) for line in self.living.copy())
 
     def wait(self, call: Call, line: Line) -> asyncio.Future[None]:
         """Until it is worth looking again."""
@@ -90,24 +95,30 @@ class Order:
             return  # It will wake, however long that takes. A loop of short sleeps may be polling a lock.
         # Ticks are counted, and not seconds, so that a busy or blocked loop does not use up the patience.
         self._ticks += 1
-        has_no_owner = what == ASKED and not owners and self._ticks > 1
-        is_all_waiting = held.union(line.parent for line in living).issuperset(living)
-        is_gone = has_no_owner and is_all_waiting and due.made_by != "other"
+        locked_out = {line for line, task in living.items() if line not in held and waits_for_a_lock(task)}
+        is_all_waiting = held.union(locked_out, (line.parent for line in living)).issuperset(living)
+        is_known = what == ASKED and self._ticks > 1
+        is_deadlock = is_known and is_all_waiting and due.made_by != "other" and locked_out.issuperset(owners)
         # A timeout that once cancelled a call is to strike again.
         first_took = due.pause + max(call.cancelled_after for call in self._waiting)
-        is_stuck = is_gone or self._ticks * TICK_SECONDS > self._patience + 2 * first_took
-        if not (is_stuck or has_no_owner):
-            return
-        unmatched = (call for call in self._waiting if not call.asked)
-        if what == ASKED and self._unasked.loosen(due, unmatched, only_position=not is_stuck):
-            self._ticks = 0
-            self._wake_all()
-        elif is_stuck and not is_gone and any((call, ENDED) in self.ahead for call in self._waiting):
-            self.is_kept, self._overtaken, self._ticks = False, due, 0
-            self._patience /= 2  # Many tasks may come to one lock in a new order.
-            self._wake_all()
-        elif is_stuck:
+        is_stuck = is_deadlock or self._ticks * TICK_SECONDS > self._patience + 2 * first_took
+        self._has_met_a_lock |= is_deadlock and bool(owners)
+        if what == ASKED and not (is_deadlock and owners) and (is_stuck or (is_known and not owners)):
+            unmatched = (call for call in self._waiting if not call.asked)
+            if self._unasked.loosen(due, unmatched, only_position=not is_stuck):
+                self._ticks = 0
+                self._wake_all()
+                return
+        if is_stuck:
+            self._go_on_without(due, may_come=bool(locked_out) or not is_deadlock)
+
+    def _go_on_without(self, due: Call, *, may_come: bool) -> None:
+        if not (may_come and any((call, ENDED) in self.ahead for call in self._waiting)):
             self.give_up()
+            return
+        self.is_kept, self._overtaken, self._ticks = False, due, 0
+        self._patience /= 2  # Many threads may come to one lock in a new order.
+        self._wake_all()
 
     def _wake_all(self) -> None:
         for call in list(self._waiting):

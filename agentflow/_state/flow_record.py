@@ -8,11 +8,13 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
 
-from .._concurrency.bridge import on_each_call
+from .._concurrency.bridge import on_each_call, while_waiting
 from .._queue.options import MOST_CHATS_BY_DEFAULT
 from .._queue.reach import captured_by
 from .._queue.scheduler import Suspended
@@ -20,7 +22,7 @@ from .._replay.errors import causes_of, recorded, replayed
 from .._replay.journal import digest
 from .._values.errors import CONTROL_ERRORS, RunChanged
 from .._values.events import GraphChanged
-from .._values.records import Record, RecordedChat
+from .._values.records import RecordedChat
 from .._values.results import ChatId, ChatResult
 from . import flow_order
 from .context import ChatContext, current, enclosing_run, here
@@ -74,7 +76,7 @@ class FlowRecord:
         self._began = self._stirred_at = time.monotonic()
         self._loop = asyncio.get_running_loop()
 
-    async def ask(self, wanted: Call, announce: Callable[[Call], Record] | None = None) -> tuple[Call, Line]:
+    async def ask(self, wanted: Call, announce: Callable[[Call], GraphChanged] | None = None) -> tuple[Call, Line]:
         """The recorded call that this one repeats, or else a new one, which commits with what `announce` gives."""
         try:
             self._raise_if_over()
@@ -144,11 +146,25 @@ class FlowRecord:
             wanted.given = [digest(part) for part in captured_by(step)]
         call, line = await self.ask(wanted)
 
-        async def in_lane() -> T:
+        async def as_a_step() -> T:
             with current().branched(f"/{call.id}"):
                 return await work()
 
-        return await self.make(call, line, in_lane)
+        async def as_a_chat() -> T:
+            """It counts towards `max_concurrency`, where a place belongs to a chat, so it gets a copy of the flow's."""
+            context, limiter = current().branched(f"/{call.id}"), self._run.limiter
+            context.chat = chat = replace(context.chat)
+            token = while_waiting.set(partial(limiter.waiting, chat))
+            try:
+                await limiter.acquire(chat)
+                with context:
+                    return await work()
+            finally:
+                while_waiting.reset(token)
+                limiter.forget(chat)
+                chat.parent, chat.ended = self.context.chat, True
+
+        return await self.make(call, line, as_a_chat if step is None else as_a_step)
 
     async def watch(self) -> None:
         await self.order.watch(lambda: self._busy > 0)
@@ -267,7 +283,7 @@ class FlowRecord:
 
     def _recorded_as(self, wanted: Call) -> Call | None:
         unasked = self._unasked
-        call = unasked.match(wanted, is_last_chance=not self.order.ahead)
+        call = unasked.match(wanted, is_last_chance=not self.order.ahead, is_awaited=self.order.is_awaited)
         if call is None and not unasked.has_request_of(wanted):
             if wanted.request in self._edits.taken:  # So the deploy has put a new call before this one.
                 raise self._changed(*self._edits.taken[wanted.request])
@@ -299,25 +315,26 @@ class FlowRecord:
         if on_change == "raise":
             raise self._changed(old, wanted)
         self.order.give_up()
-        if on_change == "keep":
-            return old if old.is_chat == wanted.is_chat else None
-        namesake = self._unasked.calls.get(wanted.id)
-        if namesake is not None and namesake.is_chat:
-            self._unasked.remove(namesake)
-            self._log.drop(namesake)
-        return None
+        return old if on_change == "keep" and old.is_chat == wanted.is_chat else None
 
-    def _add(self, call: Call, announce: Callable[[Call], Record] | None) -> Call:
+    def _add(self, call: Call, announce: Callable[[Call], GraphChanged] | None) -> Call:
         if self._run.is_closed:
             raise self._changed(None, call)
-        name = call.id
+        name, namesake = call.id, self._unasked.calls.get(call.id)
+        is_replacement = namesake is not None and call.is_chat and self._run.options.on_change == "rerun"
+        if namesake is not None and is_replacement:
+            self._unasked.remove(namesake)
+            self._log.drop(namesake)
         while call.id in self._log.calls or call.id == self._journal.chat_id:
             self._uses[name] += 1
             call.id = f"{name}#{self._uses[name] + 1}"
         call.pause = round(time.monotonic() - self._stirred_at, 2)
         if self._cancelled:
             self._note_cancelled()
-        self._log.add(call, *([announce(call)] if announce else []))
+        events = [announce(call)] if announce else []
+        if is_replacement:
+            events[0].removed.append(call.id)
+        self._log.add(call, *events)
         return call
 
     def _note_cancelled(self) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections.abc import Iterator
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -85,12 +86,23 @@ def context_of_new_line() -> Context:
 
 def sleep_of(task: asyncio.Task[Any] | None) -> object:
     """The call of `asyncio.sleep` that the task is in, if that will end."""
-    awaited: Any = task and task.get_coro()
-    while frame := getattr(awaited, "cr_frame", None):
-        if frame.f_code is asyncio.sleep.__code__ and frame.f_locals["delay"] < math.inf:
+    for awaited in _awaited_by(task):
+        if awaited.cr_code is asyncio.sleep.__code__ and awaited.cr_frame.f_locals["delay"] < math.inf:
             return awaited
-        awaited = awaited.cr_await
     return None
+
+
+def waits_for_a_lock(task: asyncio.Task[Any] | None) -> bool:
+    """Or for a semaphore. Only those of asyncio and anyio count, since time alone may release another kind."""
+    calls = ((awaited.cr_frame.f_globals.get("__package__") or "", awaited.__name__) for awaited in _awaited_by(task))
+    return any(name == "acquire" and package.partition(".")[0] in ("asyncio", "anyio") for package, name in calls)
+
+
+def _awaited_by(task: asyncio.Task[Any] | None) -> Iterator[Any]:
+    awaited: Any = task and task.get_coro()
+    while getattr(awaited, "cr_frame", None):
+        yield awaited
+        awaited = awaited.cr_await
 
 
 def _new_line(kind: Kind) -> tuple[Line, Context]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from functools import cache
+from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, ref
 
@@ -24,18 +24,31 @@ _started_by: WeakKeyDictionary[threading.Thread, ref[Run]] = WeakKeyDictionary()
 
 @cache
 def watch_new_threads() -> None:
-    """An audit hook is the only way to learn who starts a thread, short of patching `threading`."""
-    if sys.version_info >= (3, 12):  # Earlier versions have no such event.
-        sys.addaudithook(_note_start)
+    """From now on, note which run starts each thread. Nothing else about the thread changes."""
+    if sys.version_info >= (3, 12):
+        sys.addaudithook(_on_audit_event)
+        return
+    start = threading.Thread.start  # Python 3.11 has no audit event for it.
+
+    @wraps(start)
+    def note_and_start(thread: threading.Thread) -> None:
+        _note_start(thread)
+        start(thread)
+
+    threading.Thread.start = note_and_start  # type: ignore[method-assign,assignment]
 
 
-def _note_start(event: str, arguments: tuple[Any, ...]) -> None:
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _THREAD_STARTS and isinstance(thread := getattr(arguments[0], "__self__", None), threading.Thread):
+        _note_start(thread)
+
+
+def _note_start(thread: threading.Thread) -> None:
     # The threads that a loop starts are its shared pool's, which also does the host application's work.
-    if event not in _THREAD_STARTS or in_event_loop():
+    if in_event_loop():
         return
     run = enclosing_run() or _starter_of_this_thread()
-    thread = getattr(arguments[0], "__self__", None)
-    if run is not None and run.is_guarded and isinstance(thread, threading.Thread):
+    if run is not None and run.is_guarded:
         _started_by[thread] = ref(run)
 
 
@@ -48,8 +61,8 @@ def _starter_of_this_thread() -> Run | None:
 def refuse_stray_thread() -> None:
     if enclosing_run() is None and (run := _starter_of_this_thread()) is not None:
         error = ConfigError(
-            "A thread that a tool or callback started uses an agent outside its run's scope and budget. Hand it the "
-            "chat's context: `pool.submit(contextvars.copy_context().run, function)`, or `asyncio.to_thread`."
+            "A thread that a flow, tool or callback started uses an agent outside its run's scope and budget. Hand it "
+            "the context: `pool.submit(contextvars.copy_context().run, function)`, or `asyncio.to_thread`."
         )
         run.halt(error)  # Otherwise the model would get it as the tool's error, and the run would end as done.
         raise error

@@ -198,9 +198,12 @@ def graph_of(tx: Transaction, run: Run, spec: RunSpec) -> dict[ChatId, AddedChat
         items[added.item_of].append(added)
     planned = [AddedChat.model_construct(**asdict(chat), item_of=None) for chat in spec.chats]
     graph = {chat.chat_id: chat for entry in planned + items[None] for chat in (entry, *items[entry.chat_id])}
+    # A flow's chat follows only earlier ones. A rerun may have made one of those anew, which could close a cycle.
+    known = set() if spec.mode == "flow" else set(graph)
     for chat in graph.values():
         needed = chat.prerequisites if chat.item_of is None else graph[chat.item_of].prerequisites
-        chat.prerequisites = [earlier for earlier in needed if earlier in graph]
+        chat.prerequisites = [earlier for earlier in needed if earlier in known]
+        known.add(chat.chat_id)
     return graph
 
 

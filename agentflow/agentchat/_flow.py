@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Mapping
 from functools import update_wrapper
+from inspect import signature
+from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
 from .._concurrency.bridge import block
 from .._queue.flow import FlowFunction
-from .._queue.options import CommonOptions, Options
+from .._queue.options import OPTION_NAMES, CommonOptions, Options
 from .._run.api import run_flow
 
 P = ParamSpec("P")
@@ -29,6 +31,10 @@ class Flow(Generic[P, R, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._flow.function(*args, **kwargs)  # type: ignore[no-any-return]
 
+    def __get__(self, instance: object, owner: type | None = None) -> Flow[..., R, T]:
+        """As a method, it is bound to its object."""
+        return self if instance is None else Flow(MethodType(self._flow.function, instance))
+
     def __repr__(self) -> str:
         return f"<flow {self._flow.name}>"
 
@@ -37,6 +43,9 @@ class Flow(Generic[P, R, T]):
 
         The options are those of `a_initiate_chats`. The same `store` and `run_id` again resume the run.
         """
+        for name in options.keys() - OPTION_NAMES:
+            if name in signature(self._flow.function).parameters:
+                raise TypeError(f"A flow's inputs go in a dict: run({{{name!r}: ...}}).")
         value: T = await run_flow(self._flow, Options.from_keywords({**options, "inputs": inputs}))
         return value
 

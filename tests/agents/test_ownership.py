@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import random
-import sys
 from collections import Counter, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -244,7 +243,6 @@ def reading_in_threads(lab, wrap):
     return [entry(user, bot, max_turns=2)], model, reader
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python 3.11 does not tell who starts a thread")
 @pytest.mark.parametrize("options", [{"scope": "acme"}, {"budget": Budget(calls=3)}])
 def test_a_tools_own_thread_cannot_escape_the_scope_or_the_cap(lab, options):
     queue, model, reader = reading_in_threads(lab, lambda function: [function])

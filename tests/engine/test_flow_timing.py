@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import threading
 
 import anyio
 import pytest
@@ -114,7 +115,6 @@ async def test_workers_that_split_a_queue_in_another_way_need_no_wait(lab, patie
 
 async def test_tasks_that_come_to_a_lock_in_another_order_go_on_and_that_order_is_recorded(lab, patience):
     bot, arrival = lab.bot("bot"), "abc"
-    patience(0.05)
 
     @flow
     async def work():
@@ -196,3 +196,45 @@ async def test_the_function_does_not_take_a_late_tasks_answer_to_the_same_questi
         await work.a_run(**STORED)
     is_resumed = True
     assert await work.a_run(**STORED) == ["first", "second"]
+
+
+async def test_tasks_that_ask_the_same_thing_behind_a_lock_keep_their_own_answers(lab, patience):
+    numbers, arrival = itertools.count(), "abcd"
+    bot, judge = lab.bot("bot", lambda _: str(next(numbers))), lab.bot("judge")
+
+    @flow
+    async def work():
+        lock = asyncio.Semaphore(1)
+
+        async def draft(name):
+            await asyncio.sleep(arrival.index(name) / 100)
+            async with lock:
+                return (await judge.a_ask(name + (await bot.a_ask("An idea.")).summary)).summary
+
+        return await asyncio.gather(*map(draft, "abcd"))
+
+    with pytest.raises(BudgetExceeded):
+        await work.a_run(budget=Budget(calls=4), **STORED)
+    arrival = "dcba"
+    assert (await work.a_run(budget=Budget(calls=9), **STORED))[:2] == ["judge(a0)", "judge(b1)"] and lab.calls == 8
+
+
+def test_threads_that_come_to_a_lock_in_another_order_go_on(lab, patience):
+    bot, arrival, lock = lab.bot("bot"), "ab", threading.Lock()
+    patience(0.1)
+
+    def ask(text, has_lock):
+        if text != arrival[0]:
+            has_lock.wait()
+        with lock:
+            has_lock.set()
+            return bot.ask(text).summary
+
+    @flow
+    async def work():
+        has_lock = threading.Event()
+        return await asyncio.gather(*(asyncio.to_thread(ask, text, has_lock) for text in "ab"))
+
+    assert work.run(**STORED) == ["bot(a)", "bot(b)"]
+    arrival = "ba"
+    assert work.run(**STORED) == ["bot(a)", "bot(b)"] and lab.calls == 2

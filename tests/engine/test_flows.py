@@ -1,5 +1,8 @@
 import asyncio
 import random
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import partial
 
 import anyio
 import pytest
@@ -240,3 +243,68 @@ def test_ask_continues_a_conversation_only_in_a_session(lab, in_a_flow):
 
     assert [ask(store="runs.db", session=session) for session in "aaba"] == ["2", "4", "2", "6"]
     assert [ask(), ask()] == ["2", "2"]
+
+
+async def test_calls_outside_any_chat_count_towards_max_concurrency(lab):
+    at_work, counts = [], []
+
+    async def count(call, proceed):
+        at_work.append(call)
+        counts.append(len(at_work))
+        try:
+            return await proceed(call)
+        finally:
+            at_work.pop()
+
+    bot, outer = echo(lab, "bot"), lab.plain("outer")
+    outer.register_nested_chats([{"recipient": bot, "max_turns": 1, "silent": True}], trigger=lambda _: True)
+
+    @flow
+    async def work():
+        messages = [{"role": "user", "content": "hi"}]
+        await asyncio.gather(bot.a_ask("hi"), *(agent.a_generate_reply(messages) for agent in (bot, bot, outer)))
+
+    await work.a_run(max_concurrency=1, middleware=[count])
+    assert counts == [1] * 4
+
+
+def test_a_flows_own_pool_needs_its_context(lab):
+    bot = echo(lab, "bot")
+
+    @flow
+    def work(hands_over: bool):
+        with ThreadPoolExecutor(1) as pool:
+            ask = partial(copy_context().run, bot.ask) if hands_over else bot.ask
+            return pool.submit(ask, "hi").result().summary
+
+    with pytest.raises(ConfigError, match="copy_context"):
+        work.run({"hands_over": False})
+    assert [work.run({"hands_over": True}, **STORED) for _ in range(2)] == ["bot(hi)"] * 2 and lab.calls == 1
+
+
+async def test_a_method_is_a_flow_of_its_object():
+    class Counter:
+        start = 2
+
+        @flow
+        async def add(self, more: int):
+            return self.start + more
+
+    assert await Counter().add.a_run({"more": "3"}) == await Counter().add(3) == 5
+    with pytest.raises(TypeError, match="go in a dict"):
+        await Counter().add.a_run(more=3)
+
+
+async def test_a_rerun_that_moves_a_chat_leaves_a_sound_graph(lab):
+    bot = echo(lab, "bot")
+
+    @flow
+    async def work(texts: dict):
+        for chat_id, text in texts.items():
+            await bot.a_ask(text, chat_id=chat_id)
+
+    await work.a_run({"texts": {"a": "1", "b": "2"}}, **STORED)
+    await work.a_run({"texts": {"b": "2", "a": "3"}}, on_change="rerun", **STORED)
+    run = await Store("runs.db").load("r")
+    assert {key: chat.prerequisites for key, chat in run.chats.items()} == {"b": (), "a": ("b",)}
+    assert (run.chat_count, run.results["a"].summary) == (2, "bot(3)")
