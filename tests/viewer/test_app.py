@@ -155,6 +155,8 @@ async def test_pages_join_up_without_gaps_or_repeats(store, monkeypatch, path, k
     assert len(pages) > 2
     assert [item for page in pages for item in page[key]] == whole[key]
     assert (await read(pages[-1]["after"]))[key] == []
+    monkeypatch.setattr(reading, "ENTRIES_A_PAGE", len(whole[key]))  # The summary comes with a page that is just full.
+    assert key == "marks" or await read(0) == whole
 
 
 async def test_an_unclear_approval_is_a_422_and_stays_open(lab):

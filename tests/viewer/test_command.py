@@ -7,7 +7,9 @@ import pytest
 
 import agentflow
 from agentflow.__main__ import main
+from tests.support.python import run_python
 from tests.viewer.harness import serving
+from tests.viewer.test_app import client_of
 
 
 @pytest.fixture
@@ -64,3 +66,15 @@ def test_a_taken_port_is_named(refusal):
 def test_the_missing_extra_is_named(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "agentflow-chats[server]" in refusal()
+
+
+@pytest.mark.anyio
+async def test_a_run_of_the_command_line_is_known_by_its_file_and_flow():
+    Path("notes.py").write_text("import agentflow\n\n@agentflow.flow\ndef digest():\n    return 1\n")
+    assert (
+        run_python("-m", "agentflow", "run", "notes.py:digest", "--store", "runs.db", "--run-id", "a").returncode == 0
+    )
+    async with agentflow.Store("runs.db") as store, client_of(store) as client:
+        [hit] = (await client.get("/api/search", params={"q": "digest"})).json()["hits"]
+        assert (hit["place"], "".join(hit["excerpt"])) == ("flow", "notes.py:digest")
+        assert (await client.get("/api/run", params={"run": "a"})).json()["plan"]["source"] == "notes.py:digest"
