@@ -11,6 +11,7 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from .._store import control
+from .._store.runs import THE_END
 from .._values.errors import RunBusy, StoreError
 from .._values.events import BaseEvent, Event, RunEnded, own_copy, taken_apart
 from .._values.results import ChatId, ChatResult
@@ -46,7 +47,7 @@ class Follower:
                     return state
                 if not self._channels.is_open:
                     raise RunBusy(f"Run {self._run[1]!r} has not ended, and this Runtime is not open.")
-                await self._news(listener, state.last_seq)
+                await self._wait_for_the_end(listener)
 
     def results_at(self, event: BaseEvent) -> dict[ChatId, ChatResult] | None:
         """The run's results, if it was done in this process with this very event."""
@@ -123,10 +124,10 @@ class Follower:
     async def _page(self, after: int, most: int = PAGE) -> list[Event]:
         return await self._patiently(lambda: control.events(*self._run, after, min(most, PAGE)))
 
-    async def _news(self, listener: Listener, after: int) -> None:
+    async def _wait_for_the_end(self, listener: Listener) -> None:
         with listener.until_woken():
             try:
-                await control.wait_for_events(*self._run, after, LONGEST_WAIT)
+                await control.wait_for_events(*self._run, THE_END, LONGEST_WAIT)
             except StoreError:
                 await anyio.sleep(1)
         await checkpoint()

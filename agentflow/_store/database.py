@@ -159,7 +159,10 @@ class Database:
 
         def has_passed(tx: Transaction) -> bool:
             reader.start_following(tx)
-            return runs.last_seq(tx, runs.get(tx, run_id, scope).number) > after
+            run = runs.get(tx, run_id, scope)
+            if after == runs.THE_END:
+                return run.state in runs.ENDED
+            return runs.last_seq(tx, run.number) > after
 
         self._followers.add(number, after, future)
         future.add_done_callback(lambda _: self._followers.remove(number, future))

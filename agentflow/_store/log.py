@@ -99,6 +99,7 @@ async def _claim(store: Store, claim: Claim, take: Callable[[Transaction, str], 
         return take(tx, writer.owner)
 
     job = Job(unless_abandoned, hold)
+    job.is_news = claim.chat == WHOLE_RUN
     writer.submit(job)
     try:
         return Log(database, claim, await job.outcome())
@@ -244,7 +245,7 @@ class Log:
         self, limit: str, wanted: Sequence[tuple[float, float]], correction: float
     ) -> tuple[list[float], float]:
         job = Job(lambda tx: limits.take_turns(tx, limit, wanted, correction))
-        job.locks = limits.LIMITS
+        job.locks, job.is_news = limits.LIMITS, False
         self._database.writer.submit(job)
         return await job.outcome()
 
@@ -340,6 +341,6 @@ class Log:
             claim.deliver(outcome[1])
 
         job = Job(while_held, announce)
-        job.locks = claim.run.locks
+        job.locks, job.is_news = claim.run.locks, claim.chat == WHOLE_RUN
         writer.submit(job)
         return (await job.outcome())[0]

@@ -5,12 +5,16 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
+from collections.abc import Collection
 from typing import Any
 
 from .._values.errors import StoreError
 from . import notices
-from .transaction import Connection, Driver, Transaction
+from .runs import ENDED, THE_END
+from .transaction import Connection, Driver, Row, Transaction
 from .worker import Job, Worker, as_ours, wake
+
+_PROGRESS = "SELECT run, last_seq, state, updated_at FROM progress JOIN runs USING (run)"
 
 
 class Followers:
@@ -37,13 +41,13 @@ class Followers:
             if not self._by_run[run]:
                 del self._by_run[run]
 
-    def tell(self, last_seqs: dict[int, int]) -> None:
+    def tell(self, last_seqs: dict[int, int], ended: Collection[int] = ()) -> None:
         with self._lock:
             due = [
                 future
                 for run, last_seq in last_seqs.items()
                 for future, after in self._by_run.get(run, {}).items()
-                if last_seq > after
+                if last_seq > after or (after == THE_END and run in ended)
             ]
         wake(due)
 
@@ -78,25 +82,30 @@ class Reader(Worker):
 
     def poll(self, connection: Connection) -> None:
         if not self._has_notices:
-            self._followers.tell(connection.transact(self._changes, write=False, patient=False))
+            self._tell(connection.transact(self._changes, write=False, patient=False))
         elif time.monotonic() >= self.look_at:
             self.look_at = time.monotonic() + notices.SLOW_POLL_SECONDS
-            self._followers.tell(connection.transact(self._last_seqs, write=False, patient=False))
+            self._tell(connection.transact(self._last_seqs, write=False, patient=False))
 
-    def _last_seqs(self, tx: Transaction) -> dict[int, int]:
+    def _tell(self, rows: list[Row]) -> None:
+        ended = {run for run, _, state, _ in rows if state in ENDED}
+        self._followers.tell({run: last_seq for run, last_seq, _, _ in rows}, ended)
+
+    def _last_seqs(self, tx: Transaction) -> list[Row]:
         followed = self._followers.runs()
-        found = tx.rows_among("SELECT run, last_seq FROM progress WHERE run IN ({})", followed)
-        return dict.fromkeys(followed, 2**63) | dict(found)  # Those of a deleted run wake too.
+        found = tx.rows_among(_PROGRESS + " WHERE run IN ({})", followed)
+        deleted = set(followed).difference(row[0] for row in found)
+        return found + [(run, THE_END + 1, None, None) for run in deleted]
 
     def start_following(self, tx: Transaction) -> None:
         """Changes from this transaction on will be found."""
         if self._seen_until is None and not self._has_notices:
             self._seen_until = tx.value("SELECT max(updated_at) FROM progress")
 
-    def _changes(self, tx: Transaction) -> dict[int, int]:
+    def _changes(self, tx: Transaction) -> list[Row]:
         # SQLite's writers take turns, so a later commit has a later time, unless the clock was set back.
         seen_until = self._seen_until or 0.0
         since = seen_until if seen_until <= tx.now else tx.now - 1
-        rows = tx.rows("SELECT run, last_seq, updated_at FROM progress WHERE updated_at >= ?", since)
-        self._seen_until = max((updated_at for _, _, updated_at in rows), default=self._seen_until)
-        return {run: last_seq for run, last_seq, _ in rows}
+        rows = tx.rows(f"{_PROGRESS} WHERE updated_at >= ?", since)
+        self._seen_until = max((updated_at for *_, updated_at in rows), default=self._seen_until)
+        return rows

@@ -18,6 +18,8 @@ from .transaction import Row, Transaction, marks
 
 LOCAL = "local"
 ENDED = ("done", "failed", "cancelled", "over_budget")
+THE_END = 2**62
+"""A `seq` that counts as passed when a run ends or is deleted, for a follower that no other event need wake."""
 OVERRIDES = "overrides"
 """Among a flow's run's options, those that it was given for itself. The rest follow whichever runtime has it."""
 TAKEOVERS = "takeovers"
@@ -266,6 +268,7 @@ def end(tx: Transaction, run: Run, status: RunStatus, error: str | None = None) 
         ended.unpriced_calls, ended.stop_reason = int(unpriced or 0), INTERRUPTED
         append(tx, run, ended)
     append(tx, run, RunEnded(status=status, error=error))
+    tx.moved[run.number] = THE_END + 1
 
 
 def open_chats(tx: Transaction, run: Run) -> dict[str, int]:

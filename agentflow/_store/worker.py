@@ -32,7 +32,7 @@ _this_thread = threading.local()
 class Job(Generic[T]):
     """Work on a transaction, and the task that waits for it. It is done even if that task is cancelled."""
 
-    __slots__ = ("error", "future", "locks", "then", "value", "work")
+    __slots__ = ("error", "future", "is_news", "locks", "then", "value", "work")
     value: T
 
     def __init__(self, work: Callable[[Transaction], T] | None = None, then: Callable[[T], None] | None = None) -> None:
@@ -41,6 +41,8 @@ class Job(Generic[T]):
         """Runs on the worker's thread, once the work is committed."""
         self.locks: Sequence[str] = ()
         """Those that the work is known to need. Taking them with the others' saves round trips."""
+        self.is_news = True
+        """It may start, answer, stop or release a run, so every process that watches for that looks again."""
         self.error: BaseException | None = None
         self.future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 

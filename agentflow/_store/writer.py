@@ -11,7 +11,6 @@ from typing import Any
 from .._values.errors import AgentflowError, RunBusy, StoreError
 from . import claims, owners, posts
 from .claims import Claim
-from .limits import LIMITS
 from .notices import Changes, Watch
 from .outbox import Outbox
 from .posts import Post, Written
@@ -143,7 +142,7 @@ class Writer(Worker):
         else:
             self._abandoned = []
             self._announce(written, jobs)
-            self._on_commit(moved, any(job.locks != LIMITS for job in jobs))
+            self._on_commit(moved, any(job.is_news for job in jobs))
 
     def _apply(self, posted: list[Post], jobs: list[Job[Any]], tx: Transaction) -> tuple[Written, dict[int, int]]:
         runs = {post.claim.run for post in posted}

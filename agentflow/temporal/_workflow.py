@@ -27,8 +27,8 @@ SHARES = 8
 MOST_CHAINS = 64
 """Of one share."""
 LONGEST_CHAIN = 100
-TOP_UP_PART, TOP_UP_SECONDS = 16, 0.25
-"""A run at its limit waits so long for a sixteenth of its slots to be free, or its shares would shrink to one chat."""
+TOP_UP_PART, TOP_UP_SECONDS = 8, 0.25
+"""A run at its limit waits so long for an eighth of its slots to be free, or its shares would shrink to one chat."""
 RETRY_SECONDS = 0.2
 CARRIED_CHATS = 32
 """A full history waits until no more than these are at work. They go on, and the next history collects them."""

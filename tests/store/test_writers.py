@@ -140,9 +140,13 @@ async def test_events_and_cancels_come_by_notice_or_else_by_the_slow_poll(stores
         await asyncio.sleep(0.1)
         log.post(said("news"))
         assert await waiting
+        ending = await control.news(stores[1], "r", None, runs.THE_END)
+        log.post(said("not the end"))
+        assert await control.wait_for_events(stores[1], "r", None, 1) and not ending.done()
         await control.cancel(stores[1], "r", None)
         with pytest.raises(Exception, match="was cancelled"):
             await log.keep_alive()
+    await asyncio.wait_for(ending, 20)
 
 
 @pytest.mark.parametrize("arrives", [True, False])

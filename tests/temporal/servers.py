@@ -76,4 +76,5 @@ class Gate(threading.Event):
 
 def agentflow_command(*arguments, environment=None, **options):
     preload = ("agentflow.temporal._command", "agentflow.temporal._worker", "agentflow._store.postgres")
+    preload += ("tests.support.lab", "tests.support.postgres", "tests.store.runs")
     return Python("-m", "agentflow", *arguments, env=os.environ | (environment or {}), preload=preload, **options)
