@@ -19,8 +19,8 @@ from weakref import WeakKeyDictionary
 from ._state.event_bus import CallEnded, ToolCutOff, observers
 from ._values import events
 from ._values.calls import NATIVE, ModelReply
-from ._values.observers import creation_watchers
 from ._values.secrets import scrub
+from .agentchat.conversable_agent import creation_watchers
 from .logger import LoggerFactory
 from .logger.base_logger import BaseLogger
 from .logger.logger_utils import TIME_FORMAT, to_dict

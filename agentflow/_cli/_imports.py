@@ -22,7 +22,7 @@ _TAKE_MODULE_NAMES = ("import_module", "__import__", "importorskip", "patch", "s
 
 
 def lines_of(text: str) -> list[str]:
-    """With their ends. `str.splitlines` would also split where Python does not, as at a form feed."""
+    """The lines with their ends. `str.splitlines` would also split where Python does not, as at a form feed."""
     return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
 
 
@@ -60,7 +60,8 @@ class Program:
                 self.from_openai.add(name)
             if _is_ours(path) or path.partition(".")[0] in _LATER_PACKAGES:
                 self.imported[name] = meaning
-                if isinstance(problem := _look_up(path), _Missing):
+                problem = _look_up(path)
+                if isinstance(problem, _Missing):
                     yield alias.lineno, problem.text
 
     def _read_use(self, node: ast.AST) -> Iterator[tuple[int, str]]:
@@ -68,7 +69,8 @@ class Program:
             return
         if not isinstance(node.ctx, ast.Load):  # assigning to a name needs only its owner
             node = node.value if isinstance(node, ast.Attribute) else ast.Constant(None)
-        if (path := self._path_of(node)) and isinstance(problem := _look_up(path), _Missing):
+        problem = self._value_of(node)
+        if isinstance(problem, _Missing):
             yield node.lineno, problem.text
 
     def _read_call(self, call: ast.Call) -> Iterator[tuple[int, str]]:
@@ -76,7 +78,9 @@ class Program:
         text = call.args[0].value if call.args and isinstance(call.args[0], ast.Constant) else None
         if name in _TAKE_MODULE_NAMES and isinstance(text, str) and text.partition(".")[0] == OLD:
             yield call.lineno, f"The string {text!r} names a module: change {OLD} to {NEW} in it by hand."
-        if (path := self._path_of(call.func)) and (known := _keywords_of(path)) is not None:
+        path = self._path_of(call.func)
+        known = _keywords_of(path) if path else None
+        if path and known is not None:
             for keyword in call.keywords:
                 if keyword.arg and keyword.arg not in known:
                     yield keyword.lineno, f"agentflow's {path.rpartition('.')[2]} has no `{keyword.arg}` argument."
@@ -86,14 +90,15 @@ class Program:
             return
         types = [handler.type for handler in node.handlers if handler.type is not None]
         caught = [one for given in types for one in (given.elts if isinstance(given, ast.Tuple) else [given])]
-        if any(issubclass(found, ModelError) for one in caught if isinstance(found := self._ours(one), type)):
+        if any(isinstance(found, type) and issubclass(found, ModelError) for found in map(self._value_of, caught)):
             return
         for one in caught:
             if (name := ast.unparse(one)).partition(".")[0] in self.from_openai:
                 yield one.lineno, f"`except {name}` does not catch an agent's errors: catch agentflow.ModelError too."
 
-    def _ours(self, node: ast.AST) -> object:
-        return (path := self._path_of(node)) and _look_up(path)
+    def _value_of(self, node: ast.AST) -> object:
+        path = self._path_of(node)
+        return path and _look_up(path)
 
     def _path_of(self, node: ast.AST) -> str | None:
         parts: list[str] = []

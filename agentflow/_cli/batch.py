@@ -19,9 +19,10 @@ from .._replay.errors import described
 from .._run.execute import Job, check, execute
 from .._store import Store
 from .._store.codec import dumps, loads
-from .._values.default_store import DEFAULT, make_default_folder
 from .._values.errors import BudgetExceeded, ConfigError, RunBusy, RunChanged, RunNotFound, ToolInDoubt
+from .._values.private_files import DEFAULT_STORE, make_default_folder
 from .._values.rows import RowResult, StoredRow
+from .._values.usage import paid_usd
 from ..agentchat._batch import work_of
 from . import estimates, launch, output, sheets, sources, stores, summaries, values
 from .batch_output import Outcome, OutputFile
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     # Before the user's file runs, which may change the folder or the environment.
     store, rows = stores.chosen(arguments, create=True), arguments.rows.absolute()
-    is_default = stores.address(arguments) == DEFAULT
+    is_default = stores.address(arguments) == DEFAULT_STORE
     suffix = ".jsonl" if rows.suffix.lower() in sheets.JSON_LINES else ".csv"
     target = (arguments.output or rows.with_suffix(f".out{suffix}")).absolute()
     with output.stdout_reserved(arguments.json):
@@ -57,16 +58,16 @@ def run(arguments: argparse.Namespace) -> int:
         asyncio.run(check(command.job.plan(), command.job.options))  # so that a bad queue makes no store
         if is_default:
             make_default_folder(str(store))
-        command.make()
+        command.run()
     return command.conclude()
 
 
 class _Command:
     def __init__(
-        self, arguments: argparse.Namespace, store: Store, flow: sources.Flow, rows: Path, target: Path
+        self, arguments: argparse.Namespace, store: Store, source: sources.Source, rows: Path, target: Path
     ) -> None:
         self._arguments, self._store, self._target = arguments, store, target
-        work = work_of(flow.value)
+        work = work_of(source.value)
         names = input_names(work)
         needed = [*([arguments.key] if arguments.key else []), *(name for name in names if names[name])]
         sheet = sheets.read(rows, needed, arguments.encoding)
@@ -79,15 +80,15 @@ class _Command:
         self._batch = batch = Batch(work, given, arguments.key, arguments.sample, locate=sheet.locate)
         batch.on_row, batch.keeps_chats = self._on_row, False
         self._file = OutputFile(target, sheet, is_queue=not isinstance(work, FlowFunction))
-        self._run_id = _default_id(flow, rows) if arguments.run_id is None else arguments.run_id
+        self._run_id = _default_id(source, rows) if arguments.run_id is None else arguments.run_id
         settings = launch.settings(arguments, {"on_error": "continue"})
         options = Options(store=store, run_id=self._run_id, scope=arguments.scope, **settings)
-        self.job = Job(batch, options, source=flow.source)
+        self.job = Job(batch, options, source=source.location)
         self._sampled: list[RowResult] = []
         self._error: BaseException | None = None
         self._has_begun = False
 
-    def make(self) -> None:
+    def run(self) -> None:
         try:
             asyncio.run(launch.until_terminated(self._execute()))
         except BaseException as error:
@@ -168,9 +169,9 @@ class _Command:
 
 
 def _usd(row: RowResult | StoredRow) -> float | None:
-    return None if row.unpriced_calls else round(row.cost["usage_excluding_cached_inference"]["total_cost"], 9)
+    return None if row.unpriced_calls else round(paid_usd(row.cost), 9)
 
 
-def _default_id(flow: sources.Flow, rows: Path) -> str:
-    digest = hashlib.sha256(ascii([flow.source, str(rows.resolve())]).encode()).hexdigest()
-    return re.sub(r"[^\w-]", "_", f"{flow.path.stem[:40]}-{rows.stem[:40]}-{digest[:6]}")
+def _default_id(source: sources.Source, rows: Path) -> str:
+    digest = hashlib.sha256(ascii([source.location, str(rows.resolve())]).encode()).hexdigest()
+    return re.sub(r"[^\w-]", "_", f"{source.path.stem[:40]}-{rows.stem[:40]}-{digest[:6]}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import json
-import os
 import re
 import tempfile
 import threading
@@ -12,11 +11,12 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import IO, Any, NamedTuple
 
 from .._queue.batch import folded
 from .._store.codec import dumps
 from .._values.errors import ConfigError
+from .output import replacing
 from .sheets import JSON_LINES, Sheet
 
 LEAST_SECONDS_APART = 1.0
@@ -71,34 +71,32 @@ class OutputFile:
         while not over.wait(pause):
             if self._is_stale:
                 self._is_stale, began = False, time.thread_time()
-                with suppress(OSError):  # A spreadsheet may have it open. The last write reports what lasts.
+                with suppress(
+                    OSError
+                ):  # A spreadsheet may have it open. The last write reports an error that persists.
                     self.write()
                 pause = max(LEAST_SECONDS_APART, _REST * (time.thread_time() - began))
 
     def write(self) -> None:
         ended = sorted(self.outcomes.copy().items())
-        handle, draft = tempfile.mkstemp(dir=self._path.parent, prefix=f".{self._path.name}.")
-        is_json = self._suffix in JSON_LINES
-        try:
+        options = {"errors": "backslashreplace", "newline": ""}
+        if self._suffix in JSON_LINES:
+            with replacing(self._path, "w", encoding="utf-8", **options) as file:
+                self._write_json(file, ended)
+        else:
             # The byte-order mark tells a spreadsheet that the text is UTF-8.
-            encoding = "utf-8" if is_json else "utf-8-sig"
-            with open(handle, "w", encoding=encoding, errors="backslashreplace", newline="") as file:
-                (self._write_json if is_json else self._write_csv)(file, ended)
-                file.flush()
-                os.fsync(handle)
-            with suppress(FileNotFoundError):
-                os.chmod(draft, self._path.stat().st_mode)
-            os.replace(draft, self._path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+            with replacing(self._path, "w", encoding="utf-8-sig", **options) as file:
+                self._write_csv(file, ended)
 
-    def _write_json(self, file: TextIO, ended: list[tuple[int, Outcome]]) -> None:
+    def _write_json(self, file: IO[str], ended: list[tuple[int, Outcome]]) -> None:
         for record in self._records(ended)[1]:
             file.write(json.dumps(json.loads(dumps(record), parse_constant=lambda _: None)) + "\n")
 
-    def _write_csv(self, file: TextIO, ended: list[tuple[int, Outcome]]) -> None:
+    def _write_csv(self, file: IO[str], ended: list[tuple[int, Outcome]]) -> None:
         columns, records = self._records(ended)
-        separator = "\t" if self._suffix == ".tsv" else ";" if self._sheet.separator == ";" else ","
+        separator = ";" if self._sheet.separator == ";" else ","
+        if self._suffix == ".tsv":
+            separator = "\t"
         writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL)
         writer.writerow(map(_cell, columns))
         writer.writerows([_cell(record.get(column)) for column in columns] for record in records)

@@ -11,6 +11,7 @@ from .._console.text import counted, dollars, duration
 from .._queue.options import Options
 from .._run.batch import MOST_ROWS_IN_A_WAVE
 from .._values.rows import RowResult
+from .._values.usage import paid_usd
 
 _STUDENTS_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)
 """The standard errors that span 95% of outcomes, by degrees of freedom. Beyond these, a formula is close enough."""
@@ -51,7 +52,7 @@ def of_batch(sample: Sequence[RowResult], rows: int, options: Options) -> Estima
         return None
     usd = None
     if not any(row.unpriced_calls for row in done):
-        usd = _total([row.cost["usage_excluding_cached_inference"]["total_cost"] for row in done], rows)
+        usd = _total([paid_usd(row.cost) for row in done], rows)
     seconds = [row.seconds for row in done]
     work = _total(seconds, rows)
     # The sample shows that the provider takes so many rows at once. It may or may not take as many as we would send.

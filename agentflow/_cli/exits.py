@@ -32,7 +32,7 @@ class Exit(IntEnum):
 
 
 class Terminated(KeyboardInterrupt):
-    """By SIGTERM."""
+    """The process got SIGTERM."""
 
 
 class BrokenFile(errors.ConfigError):
@@ -60,6 +60,13 @@ _CODES: list[tuple[type[BaseException], Exit]] = [
     (Terminated, Exit.TERMINATED),
     (KeyboardInterrupt, Exit.INTERRUPTED),
 ]
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise errors.ConfigError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def code_for(error: BaseException) -> int:
@@ -94,7 +101,7 @@ def message_of(error: BaseException) -> str:
 
 
 def _speaks_for_itself(error: Exception) -> bool:
-    """Ours, or one of the system's that none of the user's code led to, such as a full disk."""
+    """Whether it is ours, or one of the system's that none of the user's code led to, such as a full disk."""
     if isinstance(error, errors.AgentflowError):
         return True
     frames = traceback.extract_tb(error.__traceback__)
@@ -102,7 +109,7 @@ def _speaks_for_itself(error: Exception) -> bool:
 
 
 def _traceback(error: Exception, *, whole: bool) -> str:
-    """Without our frames, unless it is `whole` and there are no others: then the fault is ours."""
+    """The user's frames. If there are none, the fault is ours, and with `whole` our frames are shown."""
     described = traceback.TracebackException.from_exception(error)
     theirs = [frame for frame in described.stack if not _is_ours(frame)]
     if theirs or not whole:

@@ -8,8 +8,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Coroutine, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Coroutine, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +20,8 @@ from .._queue.options import Options
 from .._run.execute import Job, check, execute
 from .._store import StoredRun
 from .._values.budget import Budget
-from .._values.default_store import DEFAULT, make_default_folder
 from .._values.errors import AgentflowError, BudgetExceeded, RunBusy, RunChanged
+from .._values.private_files import DEFAULT_STORE, make_default_folder
 from . import documents, output, sources, stores, summaries, values
 from .exits import Exit, Terminated, code_for, message_of, report
 from .script import Script
@@ -61,36 +61,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def settings(arguments: argparse.Namespace, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Fields of `Options`: the flags, laid over what a run was stored with."""
-    caps = {name: cap for name in _CAPS if (cap := getattr(arguments, f"budget_{name}")) is not None}
-    caps = (stored.get("budget") or {}) | caps
-    chosen = {name: value for name in _SETTINGS if (value := getattr(arguments, name) or stored.get(name))}
+    flags = {name: getattr(arguments, f"budget_{name}") for name in _CAPS}
+    caps = (stored.get("budget") or {}) | {name: cap for name, cap in flags.items() if cap is not None}
+    given = {name: getattr(arguments, name) or stored.get(name) for name in _SETTINGS}
+    chosen = {name: value for name, value in given.items() if value}
     return chosen | {"budget": Budget(**caps) if caps else None}
 
 
-def carry_out(arguments: argparse.Namespace, source: str, options: Options) -> int:
-    attempt = _Attempt(arguments, options)
+def carry_out(arguments: argparse.Namespace, location: str, options: Options) -> int:
+    launch = _Launch(arguments, options)
     with output.stdout_reserved(arguments.json):
-        flow = sources.load(source)
-        try:
-            asyncio.run(until_terminated(attempt.make(flow)))
-        except BaseException as error:
-            if not attempt.has_begun or isinstance(error, RunBusy):
-                raise
-            attempt.error = error
-    return attempt.conclude()
+        source = sources.load(location)
+        with launch.keeping_error():
+            asyncio.run(until_terminated(launch.run(source)))
+    return launch.conclude()
 
 
 def carry_out_script(arguments: argparse.Namespace, script: Script, options: Options) -> int:
-    attempt = _Attempt(arguments, options)
+    launch = _Launch(arguments, options)
     flow = FlowFunction(script.run)
     flow.is_silent = arguments.quiet
     stack, refused, is_concluding = ExitStack(), list[float](), threading.Lock()
 
     async def execute_script() -> None:
         try:
-            await attempt.store_and_execute(Job(flow, options, source=script.source))
+            await launch.store_and_execute(Job(flow, options, source=script.source))
         except Exception as error:
-            attempt.error = error
+            launch.error = error
             raise
 
     def conclude_and_exit() -> None:
@@ -98,13 +95,13 @@ def carry_out_script(arguments: argparse.Namespace, script: Script, options: Opt
         try:
             stack.close()
             output.note("The script catches every error and goes on calling, so it is ended here.")
-            code = attempt.conclude(writes_results=False)
+            code = launch.conclude(writes_results=False)
             output.flush()
         finally:
             os._exit(code)  # No exception gets past a bare `except:`.
 
     def end_a_spinning_script() -> None:
-        if attempt.error is None:
+        if launch.error is None:
             return
         refused[_SPIN_CALLS - 1 :] = [time.monotonic()]
         is_spinning = len(refused) == _SPIN_CALLS and refused[-1] - refused[0] > _SPIN_SECONDS
@@ -117,41 +114,51 @@ def carry_out_script(arguments: argparse.Namespace, script: Script, options: Opt
     with stack:
         stack.enter_context(output.stdout_reserved(arguments.json))
         try:
-            # The bridge runs plain code on the thread that waits for it, so the script gets the main thread.
-            block(execute_script)
-        except BaseException as error:
-            if not attempt.has_begun or isinstance(error, RunBusy):
-                raise
-            attempt.error = error
+            with launch.keeping_error():
+                # The bridge runs plain code on the thread that waits for it, so the script gets the main thread.
+                block(execute_script)
         finally:
             is_concluding.acquire()
-    return attempt.conclude(writes_results=False)
+    return launch.conclude(writes_results=False)
 
 
-class _Attempt:
+class _Launch:
     def __init__(self, arguments: argparse.Namespace, options: Options) -> None:
         self.has_begun = False
         self.error: BaseException | None = None
         self._arguments, self._options = arguments, options
         # Before the user's file runs, which may change the folder or the environment.
         self._store = stores.chosen(arguments, create=arguments.command != "resume")
-        self._is_default = stores.address(arguments) == DEFAULT
+        self._is_default = stores.address(arguments) == DEFAULT_STORE
 
-    async def make(self, flow: sources.Flow) -> None:
-        inputs = flow.inputs_from(self._options.inputs)
-        if flow.function is not None:
-            flow.function.arguments(inputs)  # so that bad inputs make no store
-            flow.function.is_silent = self._arguments.quiet
-            await self.store_and_execute(Job(flow.function, replace(self._options, inputs=inputs), source=flow.source))
+    @contextmanager
+    def keeping_error(self) -> Iterator[None]:
+        """An error of a run that has begun is kept for `conclude`, which says how to go on. Any other is raised."""
+        try:
+            yield
+        except BaseException as error:
+            if not self.has_begun or isinstance(error, RunBusy):
+                raise
+            self.error = error
+
+    async def run(self, source: sources.Source) -> None:
+        inputs = source.inputs_from(self._options.inputs)
+        if source.function is not None:
+            source.function.arguments(inputs)  # so that bad inputs make no store
+            source.function.is_silent = self._arguments.quiet
+            await self.store_and_execute(
+                Job(source.function, replace(self._options, inputs=inputs), source=source.location)
+            )
             return
-        queue = await flow.queue(inputs)
-        job = Job(queue, replace(self._options, inputs=inputs, store=self._store), True, not flow.is_built)
+        queue = await source.queue(inputs)
+        job = Job(queue, replace(self._options, inputs=inputs, store=self._store), True, not source.is_callable)
         await check(job.plan(), job.options)  # so that a bad queue makes no store
-        if inputs is None and (name := sources.unfilled(queue)):
+        name = sources.unfilled(queue) if inputs is None else None
+        if name:
             output.note(f"agentflow: warning: {{{name}}} is sent as it stands. To fill it, pass --input {name}=VALUE.")
         if self._arguments.quiet:
             queue = [{**keys, "silent": True} for keys in queue]
-        await self.store_and_execute(replace(job, queue=queue, source=flow.source))
+        await self.store_and_execute(replace(job, queue=queue, source=source.location))
 
     async def store_and_execute(self, job: Job) -> None:
         if self._is_default:
@@ -202,7 +209,7 @@ def _flag(cap: str) -> str:
 
 
 def _write_results(run: StoredRun) -> None:
-    """Those of the chats that no other waits for, or a flow's value."""
+    """Write the results of the chats that no other waits for, or a flow's value."""
     if run.spec.mode == "flow":
         if isinstance(run.value, str):
             output.write(run.value)

@@ -7,15 +7,15 @@ import io
 import json
 import os
 import re
-import shutil
-import sys
-import tempfile
 import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .._values.errors import ConfigError
+from . import output
 from ._imports import OLD, Program, lines_of
+from .exits import Exit
 
 MAX_BYTES = 50_000_000
 
@@ -37,8 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     for path in arguments.paths:
         if not (path.is_file() or path.is_dir()):
-            print(_printable(f"agentflow migrate: there is no file or folder {path}"), file=sys.stderr)
-            return 2
+            raise ConfigError(f"There is no file or folder {path}.")
     files = {file.resolve(): file for path in arguments.paths for file in _files_in(path)}
     changed, findings = 0, []
     for file in files.values():
@@ -46,17 +45,22 @@ def run(arguments: argparse.Namespace) -> int:
             migration = _migrate(file)
             findings += migration.findings
             if migration.diff:
-                print(*map(_printable, migration.diff), sep="\n")
+                _write_lines(migration.diff)
                 if arguments.write:
-                    _replace(file, migration.data)
+                    with output.replacing(file.resolve(), "wb") as new:
+                        new.write(migration.data)
                 changed += 1
         except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
             findings.append(_left_alone(str(file), error))
-    for finding in findings:
-        print(_printable(finding))
+    _write_lines(findings)
     outcome = "Changed" if arguments.write else "--write would change"
-    print(f"{outcome} {changed} of {len(files)} files. Left to do by hand: {len(findings)}.")
-    return 1 if findings else 0
+    output.write(f"{outcome} {changed} of {len(files)} files. Left to do by hand: {len(findings)}.")
+    return Exit.FAILED if findings else Exit.DONE
+
+
+def _write_lines(lines: list[str]) -> None:
+    for line in lines:
+        output.write(line.replace("\n", "\\n"))  # A file's name may hold a line break.
 
 
 @dataclass
@@ -124,7 +128,8 @@ def _convert_notebook(migration: _Migration, file: Path, text: str) -> str:
         try:
             new = migration.convert(place, source, _without_magics(source))
         except SyntaxError as error:
-            migration.findings += [_left_alone(place, error)] if OLD in source else []
+            if OLD in source:
+                migration.findings.append(_left_alone(place, error))
             continue
         if new != source:
             value = _cell_json(text[start:position], cell["source"], new)
@@ -156,27 +161,9 @@ def _cell_json(old_json: str, old: str | list[str], new: str) -> str:
     return _JSON_STRING.sub(changed, old_json)
 
 
-def _replace(file: Path, data: bytes) -> None:
-    """In one step, so that a full disk or a crash leaves the old file whole."""
-    target = file.resolve()
-    handle, draft = tempfile.mkstemp(dir=target.parent, prefix=".migrate-")
-    try:
-        with open(handle, "wb") as output:
-            output.write(data)
-        shutil.copymode(target, draft)
-        os.replace(draft, target)
-    finally:
-        Path(draft).unlink(missing_ok=True)
-
-
 def _left_alone(place: str, error: BaseException) -> str:
     line = getattr(error, "lineno", None)
     cause = getattr(error, "msg", None) or getattr(error, "strerror", None) or str(error) or "it is nested too deeply"
-    return f"{place}{f':{line}' if line else ''}: Not changed: {cause}."
-
-
-def _printable(text: str) -> str:
-    """Without the control characters that a terminal would obey, or characters that it cannot take."""
-    shown = "".join(char if char.isprintable() or char == "\t" else ascii(char)[1:-1] for char in text)
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    if line:
+        place = f"{place}:{line}"
+    return f"{place}: Not changed: {cause}."

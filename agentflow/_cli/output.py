@@ -7,11 +7,14 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 from .._console.screen import screen
 from .._console.text import encodable, one_line, shown, table, takes_colour
@@ -57,7 +60,7 @@ def flush() -> None:
 
 
 def give_up_stdout() -> None:
-    """Or Python would try again at exit to write what is buffered, and complain."""
+    """Point stdout nowhere, or Python would try again at exit to write what is buffered, and complain."""
     with suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
@@ -79,6 +82,22 @@ def stdout_reserved(is_wanted: bool = True) -> Iterator[None]:
         os.dup2(kept, 1)
         os.close(kept)
         atexit.register(os.dup2, 2, 1)  # it runs before the exit handlers of the user's code
+
+
+@contextmanager
+def replacing(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
+    """Open a file that takes the place of `path` in one step, so that a full disk or a crash leaves the old one."""
+    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".agentflow-")
+    try:
+        with open(handle, mode, **options) as file:
+            yield file
+            file.flush()
+            os.fsync(handle)
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
 
 
 def command_line(*words: str) -> str:

@@ -44,18 +44,18 @@ def run(arguments: argparse.Namespace) -> int:
         _write(_of_run(arguments), arguments)
         return Exit.DONE
     with output.stdout_reserved():
-        flow = sources.load(arguments.source)
-        inputs = flow.inputs_from(dict(arguments.inputs))
-        queue = [] if flow.function else asyncio.run(flow.queue(inputs))
-        plan = make_plan(queue, is_async=True, inputs=None if flow.is_built else inputs)
-    if flow.function is None:
+        source = sources.load(arguments.source)
+        inputs = source.inputs_from(dict(arguments.inputs))
+        queue = [] if source.function else asyncio.run(source.queue(inputs))
+        plan = make_plan(queue, is_async=True, inputs=None if source.is_callable else inputs)
+    if source.function is None:
         with_when = {entry.chat_id for entry in plan.entries if entry.when is not None}
         with_for_each = {entry.chat_id for entry in plan.entries if entry.for_each is not None}
-        _write(_Drawing(flow.source, plan.graph, plan.outline(), with_when, with_for_each), arguments)
+        _write(_Drawing(source.location, plan.graph, plan.outline(), with_when, with_for_each), arguments)
     elif arguments.json:
-        output.write_json({"source": flow.source, "mode": "flow", "chats": []})
+        output.write_json({"source": source.location, "mode": "flow", "chats": []})
     else:
-        output.write(f"The flow {flow.function} makes its chats as it runs. `agentflow plan --run RUN` draws them.")
+        output.write(f"The flow {source.function} makes its chats as it runs. `agentflow plan --run RUN` draws them.")
     try:
         check_models(plan)
     except ConfigError as error:  # a queue is often drawn where its keys are not

@@ -32,7 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
     elif page:
         _write_table(page)
     else:
-        output.note(f"No {f'{arguments.status} ' if arguments.status else ''}runs in {stores.chosen(arguments)}.")
+        what = f"{arguments.status} runs" if arguments.status else "runs"
+        output.note(f"No {what} in {stores.chosen(arguments)}.")
     if len(found) > limit:
         output.note(f"There are more: add --before {page[-1].cursor}.")
     return Exit.DONE

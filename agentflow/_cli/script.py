@@ -33,7 +33,7 @@ from .._state.user_values import fingerprint
 from .._values.errors import ConfigError, InputUnavailable
 from .._values.secrets import HIDDEN, SHORTEST_KEY, names_a_credential, remember, scrub
 from ._imports import NEW, OLD
-from .exits import BrokenFile, ScriptExit, Terminated
+from .exits import BrokenFile, ScriptExit, Terminated, read_bytes
 
 MAIN = "__main__"
 """What follows the file's name in the source of a script's run."""
@@ -49,10 +49,9 @@ class Script:
         self._signal: KeyboardInterrupt | None = None
         """The script may catch this, but its run has been stopped all the same."""
         self._arguments = arguments
+        text = read_bytes(self.path)
         try:
-            self._code = compile(self.path.read_bytes(), self.path, "exec", dont_inherit=True)
-        except OSError as error:
-            raise ConfigError(f"{self.path} cannot be read: {error.strerror}.") from None
+            self._code = compile(text, self.path, "exec", dont_inherit=True)
         except (SyntaxError, ValueError) as error:
             raise BrokenFile(f"{self.path} is not a Python program.") from error
 
@@ -121,11 +120,12 @@ class Script:
 
 
 def _without_keys(arguments: Sequence[str]) -> list[str]:
-    """Errors do not show these keys either, from now on."""
+    """The arguments with any keys hidden. From now on, errors hide those keys too."""
     for earlier, argument in zip(["", *arguments], arguments, strict=False):
         name, _, value = argument.partition("=")
         if not value:
-            name, value = earlier if earlier.startswith("-") else "", argument
+            name = earlier if earlier.startswith("-") else ""
+            value = argument
         if names_a_credential(name) or _RANDOM_WORD.fullmatch(value):
             remember(value)
     return [scrub(argument) for argument in arguments]
@@ -175,7 +175,8 @@ def _recorded_input(read: Callable[[object], str], _: object, prompt: object = "
     if typed:
         return typed[0]
     if stored is None:
-        keeps(answer := read_line())
+        answer = read_line()
+        keeps(answer)  # If it is a key, errors hide it from now on.
         return answer
     print(f"{prompt}{stored}", flush=True)
     return stored
@@ -208,7 +209,8 @@ class _Threads:
             return future
 
         def new_loop(make: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop) -> Any:
-            name_new_tasks(loop := make())
+            loop = make()
+            name_new_tasks(loop)
             return loop
 
         asyncio.new_event_loop = asyncio.events.new_event_loop = new_loop

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
+from .._console.text import one_line
 from .._values.errors import RunNotFound
 from .._values.messages import text_of
 from . import output, stores
@@ -28,8 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     for message in messages:
         calls = [json.dumps(call.get("function"), ensure_ascii=False) for call in message.get("tool_calls") or ()]
         said = "\n".join(filter(None, [text_of(message.get("content")), *calls]))
-        # Indented, so that no message can pass for another speaker's.
-        output.write(f"{message.get('name') or message.get('role')}:")
+        # The text is indented, so that no message can pass for another speaker's.
+        output.write(f"{one_line(message.get('name') or message.get('role'))}:")
         for line in said.splitlines():
             output.write(f"  {line}")
     return Exit.DONE

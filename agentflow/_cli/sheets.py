@@ -16,6 +16,7 @@ from typing import Any
 from .._queue.batch import MOST_ROWS, folded
 from .._values.errors import ConfigError
 from .._values.spelling import suggestion
+from .exits import read_bytes
 
 JSON_LINES = (".jsonl", ".ndjson")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
@@ -67,7 +68,8 @@ def check_rows_are_data(sheet: Sheet) -> None:
     for position, row in enumerate(sheet.rows):
         label, *figures = [cell.strip() for cell in row.values() if cell.strip()]
         is_last = position == len(sheet.rows) - 1
-        if (total := _TOTAL.fullmatch(label)) and (is_last or total[1]) and all(map(_NUMBER.fullmatch, figures)):
+        total = _TOTAL.fullmatch(label)
+        if total and (is_last or total[1]) and all(map(_NUMBER.fullmatch, figures)):
             found[position] = "totals"
     for position, what in found.items():
         raise ConfigError(
@@ -82,7 +84,7 @@ def _has_units(rows: list[dict[str, str]]) -> bool:
         cell = first.strip()
         if cell.lower() in _NO_VALUE:
             continue
-        below = [other for row in rows[1:] if (other := row.get(name, "").strip())]
+        below = list(filter(None, (row.get(name, "").strip() for row in rows[1:])))
         if below and not _NUMBER.fullmatch(cell) and all(map(_NUMBER.fullmatch, below)):
             has_a_unit = True
         elif not _UNIT.fullmatch(cell):
@@ -91,10 +93,7 @@ def _has_units(rows: list[dict[str, str]]) -> bool:
 
 
 def _text(path: Path, encoding: str | None) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    data = read_bytes(path)
     if path.suffix.lower() in _WORKBOOKS or data.startswith(b"PK\3\4"):
         raise ConfigError(f"{path} is a workbook. In your spreadsheet program, save it as CSV UTF-8, and pass that.")
     try:
@@ -128,7 +127,8 @@ def _json_lines(path: Path, text: str) -> Sheet:
 def _csv(path: Path, text: str, needed: Collection[str]) -> Sheet:
     csv.field_size_limit(_LONGEST_CELL)
     tops = {separator: list(islice(_records(text, separator), _HEADER_WITHIN)) for separator in _SEPARATORS}
-    headers = {separator: found for separator, top in tops.items() if (found := _header_in(top, needed))}
+    found = {separator: _header_in(top, needed) for separator, top in tops.items()}
+    headers = {separator: header for separator, header in found.items() if header}
     if not headers:
         raise _no_header(path, tops, needed)
     widest = max(_width(header) for header in headers.values())
@@ -149,7 +149,7 @@ def _csv(path: Path, text: str, needed: Collection[str]) -> Sheet:
 
 
 def _records(text: str, separator: str, **dialect: Any) -> Iterator[_Record]:
-    """Without the empty ones. An error's argument is the line that the faulty record begins on."""
+    """The records that are not empty. An error's argument is the line that the faulty record begins on."""
     reader, line = csv.reader(io.StringIO(text), delimiter=separator, **dialect), 1
     try:
         for cells in reader:
@@ -167,7 +167,7 @@ def _width(record: _Record) -> int:
 def _header_in(top: list[_Record], needed: Collection[str]) -> _Record | None:
     wanted = set(map(folded, needed))
     found = [record for record in top if wanted <= {folded(cell.strip(' "')) for cell in record[1]}]
-    # A title has one cell.
+    # A title above the header has only one cell, so a wider row is preferred.
     return next((record for record in found if _width(record) > 1), next(iter(found), None))
 
 

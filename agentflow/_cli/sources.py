@@ -19,10 +19,9 @@ from .._queue.flow import FlowFunction
 from .._queue.plan import Queue
 from .._values.errors import AgentflowError, ConfigError
 from .._values.spelling import suggestion
-from ..agentchat._flow import Flow as FunctionFlow
-from ..agentchat._flow import flow
+from ..agentchat._flow import Flow, flow
 from . import values
-from .exits import BrokenFile
+from .exits import BrokenFile, read_bytes
 
 DEFAULT_NAMES = ("queue", "chat_queue", "chats", "flow", "QUEUE", "CHAT_QUEUE", "CHATS")
 
@@ -47,59 +46,61 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_required: bool = True) 
 
 
 @dataclass(frozen=True, slots=True)
-class Flow:
+class Source:
+    """What `FILE.py:NAME` names: a flow, a queue, or a function that makes a queue."""
+
     path: Path
     name: str
     value: Any
 
     @property
-    def source(self) -> str:
+    def location(self) -> str:
         return f"{self.path}:{self.name}"
 
     @property
-    def is_built(self) -> bool:
+    def is_callable(self) -> bool:
         return callable(self.value)
 
     @property
     def function(self) -> FlowFunction | None:
-        return self.value._flow if isinstance(self.value, FunctionFlow) else None
+        return self.value._flow if isinstance(self.value, Flow) else None
 
     def inputs_from(self, given: Mapping[str, Any] | None) -> dict[str, Any] | None:
         """With none given, a plain queue's braces are not placeholders."""
-        return dict(given or {}) if given or self.is_built else None
+        return dict(given or {}) if given or self.is_callable else None
 
     async def queue(self, inputs: Mapping[str, Any] | None) -> Queue:
         queue: Queue = self.value
-        if self.is_built:
+        if self.is_callable:
             arguments = self._arguments(_Inputs(inputs or {}))
             with _blaming(self.path):
                 made = self.value(*arguments)
                 queue = await made if inspect.isawaitable(made) else made
         if not isinstance(queue, list | tuple):
-            verb = "returned" if self.is_built else "is"
-            raise ConfigError(f"{self.source} {verb} a {type(queue).__name__}. A queue is a list of dicts.")
+            verb = "returned" if self.is_callable else "is"
+            raise ConfigError(f"{self.location} {verb} a {type(queue).__name__}. A queue is a list of dicts.")
         return queue
 
     def _arguments(self, inputs: _Inputs) -> tuple[Any, ...]:
         if _accepts(self.value, inputs):
             return (inputs,)
         if inputs or not _accepts(self.value):
-            raise ConfigError(f"{self.source} must take one argument, the dict of inputs.")
+            raise ConfigError(f"{self.location} must take one argument, the dict of inputs.")
         return ()
 
 
-def load(source: str) -> Flow:
+def load(source: str) -> Source:
     file, name = split(source)
     path = Path(os.path.abspath(os.path.expanduser(file)))
     names = vars(_imported(path))
     name = name or _default_name(path, names)
     if name not in names:
         raise ConfigError(f"{path} has no {name!r}.{suggestion(name, names)}")
-    return Flow(path, name, names[name])
+    return Source(path, name, names[name])
 
 
 def split(source: str) -> tuple[str, str | None]:
-    """A path may hold colons too."""
+    """The file and the name, if there is one. A path may hold colons too."""
     file, _, name = source.rpartition(":")
     return (file, name) if file and name.isidentifier() else (source, None)
 
@@ -115,11 +116,8 @@ def unfilled(queue: Queue) -> str | None:
 
 
 def _imported(path: Path) -> ModuleType:
-    try:
-        text = path.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
-    # Under its own name, so that a neighbour that imports it gets the same agents.
+    text = read_bytes(path)
+    # It runs under its own name, so that a neighbour that imports it gets the same agents.
     is_free = path.stem.isidentifier() and path.stem not in {*sys.modules, *sys.stdlib_module_names}
     module = ModuleType(path.stem if is_free else "__agentflow_file__")
     module.__file__ = str(path)
@@ -137,7 +135,7 @@ def _default_name(path: Path, names: Mapping[str, Any]) -> str:
         if name in queues or (callable(names.get(name)) and names[name] is not flow):
             return name
     queues = queues or [name for name in DEFAULT_NAMES if isinstance(names.get(name), list | tuple)]
-    queues = queues or [name for name, value in names.items() if isinstance(value, FunctionFlow)]
+    queues = queues or [name for name, value in names.items() if isinstance(value, Flow)]
     if len(queues) == 1:
         return queues[0]
     if queues:
@@ -180,6 +178,7 @@ def _blaming(path: Path) -> Iterator[None]:
         raise ConfigError(f"{path} called exit({error.code!r}) before it gave a queue.") from None
     except AgentflowError as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        raise BrokenFile(f"{path}{f', line {lines[-1]}' if lines else ''}: {error}") from error
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise BrokenFile(f"{where}: {error}") from error
     except Exception as error:
         raise BrokenFile(f"{path} gave no queue, because of this {type(error).__name__}.") from error

@@ -8,8 +8,8 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from .._values.default_store import DEFAULT
 from .._values.errors import RunNotFound
+from .._values.private_files import DEFAULT_STORE
 
 if TYPE_CHECKING:
     from .._store import Store, StoredRun
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 def add_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--store", metavar="PATH_OR_URL", help=f"where runs are kept (default: $AGENTFLOW_STORE, or {DEFAULT})"
+        "--store", metavar="PATH_OR_URL", help=f"where runs are kept (default: $AGENTFLOW_STORE, or {DEFAULT_STORE})"
     )
 
 
@@ -41,7 +41,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def address(arguments: argparse.Namespace) -> str:
     """It may hold a password, so it is never printed: `str(store)` is."""
     given: str | None = arguments.store
-    return given if given is not None else os.environ.get("AGENTFLOW_STORE") or DEFAULT
+    return given if given is not None else os.environ.get("AGENTFLOW_STORE") or DEFAULT_STORE
 
 
 def chosen(arguments: argparse.Namespace, *, create: bool = False) -> Store:
@@ -52,7 +52,7 @@ def chosen(arguments: argparse.Namespace, *, create: bool = False) -> Store:
 
 def consult(arguments: argparse.Namespace, work: Callable[[Store], Awaitable[T]], *, unused: T | None = None) -> T:
     """Never creates the store. `unused` is the answer in a folder where nothing has run yet."""
-    if unused is not None and address(arguments) == DEFAULT and not os.path.lexists(DEFAULT):
+    if unused is not None and address(arguments) == DEFAULT_STORE and not os.path.lexists(DEFAULT_STORE):
         return unused
 
     async def opened() -> T:

@@ -38,7 +38,7 @@ def cut_note(result: ChatResult) -> str:
 
 
 def indented(value: object) -> str:
-    """So that a model's text cannot pass for ours."""
+    """Indent a model's text, so that it cannot pass for ours."""
     text = value if isinstance(value, str) else output.as_json(value)
     return "\n".join(f"  {line}" if line else "" for line in (text or "(empty)").split("\n"))
 

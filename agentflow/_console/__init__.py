@@ -14,17 +14,17 @@ from .._values.records import PlannedChat
 from .._values.results import ChatId
 from . import transcript
 from .iostream import IOStream
-from .listener import asker, listener
+from .listener import input_listener, listener
 from .outputs import Output, OwnStream, prints_to_stdout, reads_the_keyboard
 from .screen import screen
-from .text import is_terminal, one_line, shown, takes_colour
+from .text import is_terminal, shown, takes_colour
 
 if TYPE_CHECKING:
-    from .keyboard import Desk
+    from .keyboard import QuestionQueue
     from .progress import Progress
 
 _PATIENCE = 0.05
-"""Seconds that a run's end holds the loop for a terminal that takes nothing. The rest is written later."""
+"""How many seconds the end of a run waits for a terminal that is not reading. The rest is written later."""
 
 
 @dataclass(slots=True, eq=False)
@@ -45,11 +45,14 @@ class Console:
     _progress: Progress | None = None
     _streamed: _Streamed | None = None
     _own: OwnStream | None = None
-    _desk: Desk | None = None
+    _questions: QuestionQueue | None = None
 
     def begin(self, outline: Callable[[], Sequence[PlannedChat]], *, parallel: bool, quiet: bool) -> None:
         self._parallel = parallel
-        if not quiet and is_terminal(sys.stdout) and self._output() is screen and len(chats := outline()) > 1:
+        if quiet or not is_terminal(sys.stdout) or self._output() is not screen:
+            return
+        chats = outline()
+        if len(chats) > 1:
             from .progress import Progress
 
             self._progress = Progress(chats)
@@ -74,34 +77,30 @@ class Console:
                 self._end_streaming()
 
     async def message(self, chat_id: ChatId, sender: str, recipient: str, message: Message) -> None:
-        if (relay := listener()) is not None:
-            await relay.message(sender, recipient, message)
+        if (receiver := listener()) is not None:
+            await receiver.message(sender, recipient, message)
             return
-        output = self._output()
-        colour = output is screen and takes_colour(sys.stdout)
-        head = transcript.heading(sender, recipient, colour=colour)
+        head = transcript.heading(sender, recipient, colour=self._takes_colour())
         streamed = self._take_streamed_text()
+        if streamed:
+            head = f"\n{head}"
         if streamed and streamed == message.get("content"):
-            rest = [*transcript.calls(message), *transcript.notes(message)]
-            text = "\n\n".join([f"\n{head} (streamed above)", *rest, transcript.RULE])
+            await self._print(chat_id, transcript.streamed_block(head, message))
         else:
-            text = transcript.block(f"\n{head}" if streamed else head, transcript.body(message))
-        await output.print(transcript.labelled(chat_id, text, colour=colour) if self._parallel else text)
+            await self._print(chat_id, transcript.block(head, transcript.body(message)))
 
     async def next_speaker(self, chat_id: ChatId, name: str) -> None:
-        if (relay := listener()) is not None:
-            await relay.next_speaker(name)
-            return
-        output, text = self._output(), f"\nNext speaker: {one_line(name)}\n"
-        colour = output is screen and takes_colour(sys.stdout)
-        await output.print(transcript.labelled(chat_id, text, colour=colour) if self._parallel else text)
+        if (receiver := listener()) is not None:
+            await receiver.next_speaker(name)
+        else:
+            await self._print(chat_id, transcript.next_speaker(name))
 
     async def token(self, chat_id: ChatId, text: str) -> None:
         """One call at a time is shown as it streams. Any other's reply is printed whole, as its message."""
         if self._parallel or not text:
             return
-        if (relay := listener()) is not None:
-            await relay.token(text)
+        if (receiver := listener()) is not None:
+            await receiver.token(text)
             return
         streamed, line = self._streamed, line_of_work()
         if streamed is None or streamed.has_ended:
@@ -121,26 +120,34 @@ class Console:
     async def ask(self, chat_id: ChatId | None, prompt: str) -> str:
         from . import keyboard
 
-        if (relay := asker()) is not None:
-            return await relay.ask(prompt)
+        if (receiver := input_listener()) is not None:
+            return await receiver.ask(prompt)
         stream, prompt = IOStream.get_default(), shown(prompt)
         if self._parallel and chat_id is not None:
             prompt = transcript.labelled(chat_id, prompt)
         if reads_the_keyboard(stream):
             return await keyboard.ask(prompt)
-        # Each run takes its own turns, since a program's stream may lead to another person in each.
-        self._desk = self._desk or keyboard.Desk()
-        async with self._desk.turn():
-            return await self._desk.read(stream.input, prompt, self._output().print)
+        # Each run has its own queue of questions, since a program's stream may lead to another person in each.
+        self._questions = self._questions or keyboard.QuestionQueue()
+        async with self._questions.turn():
+            return await self._questions.read(stream.input, prompt, self._output().print)
 
     def reader(self) -> Callable[..., object] | None:
         """The program's function that `ask` would call, if there is one."""
         from . import keyboard
 
-        if asker() is not None:
+        if input_listener() is not None:
             return None
         stream = IOStream.get_default()
         return keyboard.replaced_input() if reads_the_keyboard(stream) else stream.input
+
+    async def _print(self, chat_id: ChatId, text: str) -> None:
+        if self._parallel:
+            text = transcript.labelled(chat_id, text, colour=self._takes_colour())
+        await self._output().print(text)
+
+    def _takes_colour(self) -> bool:
+        return self._output() is screen and takes_colour(sys.stdout)
 
     def _output(self) -> Output:
         stream = IOStream.get_default()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import sys
 import time
 
 from .._values.rows import RowResult
+from .._values.usage import paid_usd
 from .screen import screen
-from .text import cut, dollars, duration, takes_escapes
+from .text import columns_of, cut, dollars, duration, takes_escapes
 
 _WIDTH = 12
 _TICK_SECONDS = 0.2
@@ -35,7 +35,7 @@ class BatchProgress:
     def add(self, row: RowResult, *, was_replayed: bool) -> None:
         self._ended += 1
         self._failed += row.status == "failed"
-        self._usd += row.cost["usage_excluding_cached_inference"]["total_cost"]
+        self._usd += paid_usd(row.cost)
         self._unpriced_calls += row.unpriced_calls
         if was_replayed:
             self._replayed += 1
@@ -58,5 +58,4 @@ class BatchProgress:
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
-        columns = os.get_terminal_size(self._stream.fileno()).columns or 80
-        screen.show_status(self._stream, cut(self.line(), columns - 1))
+        screen.show_status(self._stream, cut(self.line(), columns_of(self._stream) - 1))

@@ -22,11 +22,11 @@ from .backlog import descriptor_of
 from .screen import screen
 from .text import encodable, is_terminal
 
-_GLANCE_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 _ADVICE = "Pass `human=` to answer from the program, or set human_input_mode='NEVER'."
 
 
-class Desk:
+class QuestionQueue:
     """Questions that share one source of answers, from any thread and any event loop."""
 
     def __init__(self) -> None:
@@ -95,10 +95,10 @@ def unavailable(cause: str) -> InputUnavailable:
     return InputUnavailable(f"A chat needs a typed answer, and {cause}. {_ADVICE}")
 
 
-_desk = Desk()
+_questions = QuestionQueue()
 _typed_so_far: list[str] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_desk.reset)
+    os.register_at_fork(after_in_child=_questions.reset)
 
 
 def _is_stock() -> bool:
@@ -112,7 +112,7 @@ def replaced_input() -> Callable[[str], Any] | None:
 
 async def ask(prompt: str) -> str:
     """What `input(prompt)` gives. Unless a program has replaced that or stdin, no thread is left waiting in it."""
-    async with _desk.turn():
+    async with _questions.turn():
         is_stock = _is_stock()
         if is_stock and (sys.stdin is None or getattr(sys.stdin, "closed", False)):
             raise unavailable("stdin is closed")
@@ -126,7 +126,7 @@ async def ask(prompt: str) -> str:
                     return line
                 await screen.flush()
                 prompt = encodable(prompt, sys.stdout)
-                return await _desk.read(builtins.input, prompt, lambda text: screen.prompt(asker, text))
+                return await _questions.read(builtins.input, prompt, lambda text: screen.prompt(asker, text))
             except (OSError, UnicodeError) as error:
                 if not is_stock:
                     raise
@@ -148,7 +148,7 @@ async def _next_line(stdin: TextIO) -> str:
             return line.removesuffix("\n").removesuffix("\r")
         if text:
             _typed_so_far.append(text)
-        await anyio.sleep(_GLANCE_SECONDS)
+        await anyio.sleep(_POLL_SECONDS)
 
 
 def _read_without_waiting(stdin: TextIO) -> str:

@@ -60,14 +60,14 @@ def listener() -> Listener | None:
 
 def report(kind: str, text: str, **fields: Any) -> None:
     """Print the text, or give a listener the event that prints it."""
-    taker = listener()
-    if taker is None:
+    stream = listener()
+    if stream is None:
         IOStream.get_default().print(text, flush=True)
     else:
-        taker.tell(kind, text=text, **fields)
+        stream.tell(kind, text=text, **fields)
 
 
-def asker() -> Listener | None:
+def input_listener() -> Listener | None:
     """The current stream, if it is a listener, which also takes the questions."""
     stream = IOStream.get_default()
     return stream if _is_listener(stream) else None

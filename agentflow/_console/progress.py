@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -13,7 +12,20 @@ from .._values.events import BaseEvent, CallCost, ChatEnded, ChatStarted
 from .._values.records import PlannedChat
 from .._values.results import ChatId
 from .screen import screen
-from .text import DIM, counted, cut, dollars, duration, encodable, one_line, painted, table, takes_colour, takes_escapes
+from .text import (
+    DIM,
+    columns_of,
+    counted,
+    cut,
+    dollars,
+    duration,
+    encodable,
+    one_line,
+    painted,
+    table,
+    takes_colour,
+    takes_escapes,
+)
 
 MOST_ROWS = 40
 _TICK_SECONDS = 0.2
@@ -81,7 +93,7 @@ class Progress:
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
         if _live[0] is self:
-            line = cut(encodable(self._status(), self._stream), self._columns() - 1)
+            line = cut(encodable(self._status(), self._stream), columns_of(self._stream) - 1)
             screen.show_status(self._stream, painted(line, DIM if self._colour else None))
 
     def _status(self) -> str:
@@ -105,14 +117,10 @@ class Progress:
             rows.append([f"({unlisted:,} more)", None, None, None, None])
         total = _Row("", None, time.monotonic() - self._began, self._tokens, self._usd, self._unpriced_calls)
         rows.append(_cells("total", total))
-        errors = [cut(f"{name}: {one_line(row.error)}", self._columns() - 1) for name, row in listed if row.error]
+        errors = [
+            cut(f"{name}: {one_line(row.error)}", columns_of(self._stream) - 1) for name, row in listed if row.error
+        ]
         return "\n".join([table(("chat", "status", "time", "tokens", "cost"), rows, colour=self._colour), *errors])
-
-    def _columns(self) -> int:
-        try:
-            return os.get_terminal_size(self._stream.fileno()).columns or 80
-        except (AttributeError, OSError, ValueError):
-            return 80
 
 
 def _cells(name: str, row: _Row) -> list[str | None]:

@@ -22,7 +22,7 @@ MOST_HELD = 4_000_000
 _ERASE_BELOW = "\x1b[J"
 # The status goes on the line below the cursor, which stays put. So a tool's own print or prompt has a clean line.
 _STATUS = _ERASE_BELOW + "\x1bD\x1b[A\x1b7\x1b[B\r{}\x1b8"
-_LONGEST_NAP = 0.05
+_LONGEST_SLEEP = 0.05
 
 
 class Screen:
@@ -42,7 +42,7 @@ class Screen:
     async def print(self, text: str) -> None:
         """Returns when it is written, so a slow reader slows the chats that print, and nothing else."""
         while self._held_size > MOST_HELD:
-            await anyio.sleep(_LONGEST_NAP)
+            await anyio.sleep(_LONGEST_SLEEP)
         await self._written(await _on_stdouts_thread(self.post, text))
 
     def post(self, text: str) -> Piece | None:
@@ -62,7 +62,9 @@ class Screen:
     def _add_if_free(self, text: str, writer: object) -> tuple[bool, Piece | None]:
         with self._lock:
             is_free = self._held is None and self.writing in (None, writer)
-            return is_free, self._add(text, writer) if is_free else None
+            if not is_free:
+                return False, None
+            return True, self._add(text, writer)
 
     def end_line(self, writer: object, *, is_echoed: bool = False) -> None:
         with self._lock:
@@ -71,7 +73,7 @@ class Screen:
                 if is_echoed:
                     return
                 self._owes_newline = sys.stdout
-                if _needs_the_caller():  # which cannot be awaited here, so other text may come first
+                if _needs_the_caller():  # The caller cannot be awaited here, so other text may come first.
                     leave_for_caller(self._settle_newline)
                 else:
                     self._settle_newline()
@@ -132,11 +134,11 @@ class Screen:
             return self._backlog.add(sys.stdout, text) if text and sys.stdout is not None else None
 
     async def _written(self, piece: Piece | None) -> None:
-        nap = 0.001
+        pause = 0.001
         while piece is not None and piece.left:
-            await anyio.sleep(nap)
+            await anyio.sleep(pause)
             with self._lock:
-                nap = 0.001 if self._backlog.push() else min(2 * nap, _LONGEST_NAP)
+                pause = 0.001 if self._backlog.push() else min(2 * pause, _LONGEST_SLEEP)
 
 
 def _needs_the_caller() -> bool:

@@ -21,7 +21,7 @@ _STATUS_STYLES = {"done": GREEN, "failed": RED, "crashed": RED, "skipped": DIM, 
 
 
 def shown(text: object) -> str:
-    """With each control character spelt out. Lines and tabs stay."""
+    """The text with each control character escaped, except for newlines and tabs."""
     return re.sub(_IN_TEXT, _spelt, str(text).replace("\r\n", "\n"))
 
 
@@ -77,6 +77,14 @@ def takes_colour(stream: TextIO | None) -> bool:
     return takes_escapes(stream) and not os.environ.get("NO_COLOR")
 
 
+def columns_of(stream: TextIO) -> int:
+    """The terminal's width. IDLE's streams say that they are terminals, and have no file descriptor."""
+    try:
+        return os.get_terminal_size(stream.fileno()).columns or 80
+    except (AttributeError, OSError, ValueError):
+        return 80
+
+
 def painted(text: str, style: str | None) -> str:
     return f"\x1b[{style}m{text}\x1b[0m" if style else text
 
@@ -92,8 +100,10 @@ def table(
         parts = []
         for heading, cell, width in zip(headings, row, widths, strict=True):
             padding = " " * (width - width_of(cell))
-            if colour and cell and (row is cells[0] or heading == "status"):
-                cell = painted(cell, BOLD if row is cells[0] else _STATUS_STYLES.get(cell, YELLOW))
+            if colour and cell and row is cells[0]:
+                cell = painted(cell, BOLD)
+            elif colour and cell and heading == "status":
+                cell = painted(cell, _STATUS_STYLES.get(cell, YELLOW))
             parts.append(padding + cell if heading in figures else cell + padding)
         return "  ".join(parts).rstrip()
 

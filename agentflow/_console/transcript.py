@@ -23,28 +23,36 @@ def block(head: str, text: str) -> str:
     return f"{head}\n\n{text}\n\n{RULE}"
 
 
+def streamed_block(head: str, message: Message) -> str:
+    """`block` for a message whose text has been shown already, as it streamed."""
+    return "\n\n".join([f"{head} (streamed above)", *_calls(message), *_notes(message), RULE])
+
+
+def next_speaker(name: str) -> str:
+    return f"\nNext speaker: {one_line(name)}\n"
+
+
 def body(message: Message) -> str:
     """Its text and its calls, or else the results that it carries."""
     if responses := _items(message.get("tool_responses")):
         return "\n\n".join(_result(response) for response in responses)
     if message.get("role") in ("tool", "function"):
         return _result(message)
-    parts = [shown(_text(message.get("content"))), *calls(message), *notes(message)]
+    parts = [shown(_text(message.get("content"))), *_calls(message), *_notes(message)]
     return "\n\n".join(part for part in parts if part)
 
 
-def calls(message: Message) -> list[str]:
+def _calls(message: Message) -> list[str]:
     made = [(call.get("function"), call.get("id")) for call in _items(message.get("tool_calls"))]
-    made.append((message.get("function_call"), None))
-    return [
-        f"Calls {one_line(function.get('name'))}{f' ({one_line(call_id)})' if call_id else ''} "
-        f"with {shown(function.get('arguments') or '{}')}"
-        for function, call_id in made
-        if isinstance(function, Mapping)
-    ]
+    lines = []
+    for function, call_id in (*made, (message.get("function_call"), None)):
+        if isinstance(function, Mapping):
+            name = f"{function.get('name')} ({call_id})" if call_id else function.get("name")
+            lines.append(f"Calls {one_line(name)} with {shown(function.get('arguments') or '{}')}")
+    return lines
 
 
-def notes(message: Message) -> list[str]:
+def _notes(message: Message) -> list[str]:
     return ["(This reply was cut off at its output limit.)"] if message.get(TRUNCATED) else []
 
 

@@ -9,11 +9,12 @@ from typing import ClassVar
 
 from .._concurrency import bridge
 from .._values.errors import ConfigError
+from .._values.private_files import make_folder
 from .base import TIMEOUT_MSG, CodeBlock, CodeExecutor, CodeExtractor, CommandLineCodeResult, MarkdownCodeExtractor
 from .fences import data_beside_code, named_file, silence_pip
-from .folders import BadFileName, digest, inside, save, sole_use
+from .folders import BadFileName, digest, exclusive_use, inside, save
 from .processes import Finished
-from .workspaces import SCRIPT_PREFIX, make_folder, scope_folder, work_folder
+from .workspaces import SCRIPT_PREFIX, scope_folder, work_folder
 
 TIMEOUT_EXIT_CODE = 124
 _PROGRAMS = {"shell": "sh", "javascript": "node", "ps1": "pwsh", "powershell": "pwsh"}
@@ -101,7 +102,7 @@ class CommandLineExecutor(CodeExecutor):
         script = inside(folder, name or f"{SCRIPT_PREFIX}{digest(code)}.{suffix_of(language)}")
         file = str(folder / script)
         # Two chats that choose one name must each run their own code.
-        async with sole_use(file) if name else nullcontext():
+        async with exclusive_use(file) if name else nullcontext():
             await bridge.in_thread(save, folder, script, code)
             if not self.execution_policies.get(language):
                 return CommandLineCodeResult(exit_code=0, output=f"Code saved to {file}\n", code_file=file)

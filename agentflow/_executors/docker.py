@@ -19,7 +19,7 @@ import anyio
 from .._concurrency import bridge
 from .._values.errors import ConfigError
 from .command_line import CommandLineExecutor, script_command
-from .folders import digest, sole_use
+from .folders import digest, exclusive_use
 from .processes import Finished, run_process
 from .sandbox import WORKSPACE, IsolationUnavailable
 from .workspaces import SCOPES
@@ -164,7 +164,7 @@ class DockerCommandLineCodeExecutor(CommandLineExecutor):
 
     async def _run(self, language: str, folder: Path, script: Path) -> Finished:
         # One at a time, because only a restart is sure to end a block's processes.
-        async with sole_use((id(self), folder)):
+        async with exclusive_use((id(self), folder)):
             mounts = self._mounts()
             name = self._containers.get(mounts) or await self._start(mounts)
             command = ["exec", name, *script_command(language, script.as_posix())]

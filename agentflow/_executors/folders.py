@@ -72,7 +72,7 @@ def _parent_of(folder: Path, path: Path) -> Iterator[tuple[Path, int | None]]:
 
 
 @asynccontextmanager
-async def sole_use(thing: Hashable) -> AsyncIterator[None]:
+async def exclusive_use(thing: Hashable) -> AsyncIterator[None]:
     """A lock that holds across threads and event loops, as shared agents need."""
     me = object()
     while _holders.setdefault(thing, me) is not me:

@@ -15,7 +15,7 @@ from .._concurrency import bridge
 from .._values.errors import ConfigError
 from .base import CodeBlock
 from .command_line import CommandLineExecutor, script_command
-from .folders import save, sole_use
+from .folders import exclusive_use, save
 from .functions import module_source, packages_of, to_stub
 from .processes import Finished, run_process
 
@@ -94,7 +94,7 @@ class LocalCommandLineCodeExecutor(CommandLineExecutor):
     async def _prepare(self, folder: Path, code_blocks: list[CodeBlock]) -> None:
         for block in code_blocks:
             self.sanitize_command(block.language.lower(), block.code)
-        async with sole_use(id(self)):
+        async with exclusive_use(id(self)):
             if self._functions and folder not in self._folders_with_functions:
                 await self._install_functions(folder)
                 self._folders_with_functions.add(folder)

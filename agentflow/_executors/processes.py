@@ -38,13 +38,17 @@ async def run_process(
     max_processes: int = 0,
 ) -> Finished:
     await anyio.lowlevel.checkpoint()
-    stdout, stderr, exit_code = _Ends(), _Ends(), None
+    stdout, stderr, exit_code = _HeadAndTail(), _HeadAndTail(), None
+    stdin = subprocess.DEVNULL
+    if sys.platform != "win32":
+        command = [*_SUPERVISOR, str(max_processes), *command]
+        stdin = subprocess.PIPE
     with anyio.CancelScope(shield=True):
         process = await anyio.open_process(
-            [*command] if sys.platform == "win32" else [*_SUPERVISOR, str(max_processes), *command],
+            [*command],
             cwd=folder,
             env=environment,
-            stdin=subprocess.DEVNULL if sys.platform == "win32" else subprocess.PIPE,
+            stdin=stdin,
             stderr=subprocess.STDOUT if one_stream else subprocess.PIPE,
             start_new_session=True,
         )
@@ -76,7 +80,7 @@ async def _end(process: Process) -> None:
         await process.aclose()
 
 
-class _Ends:
+class _HeadAndTail:
     """The start and the end of a stream, where commands say what they do and how they failed."""
 
     def __init__(self) -> None:

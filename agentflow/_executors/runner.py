@@ -6,18 +6,15 @@ import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._concurrency import bridge
 from .._values.answers import content_without_thoughts
 from .._values.errors import ConfigError
 from .._values.messages import Message, text_of
-from .base import PYTHON_VARIANTS, decide_use_docker
+from .base import PYTHON_VARIANTS, CodeBlock, CodeExecutor, decide_use_docker
 from .fences import UNKNOWN, data_beside_code, fenced_blocks, infer_lang
 from .workspaces import scope_folder
-
-if TYPE_CHECKING:
-    from .base import CodeExecutor
 
 Block = tuple[str, str]
 RunCode = Callable[..., Awaitable[tuple[int, str, Any]]]
@@ -33,10 +30,9 @@ class CodeRunner:
         if not isinstance(config, dict):
             raise ConfigError(f"`code_execution_config` must be a dict or False, not {type(config).__name__}.")
         self.config = config
-        self.legacy = config.get("executor") is None
         self.executor: CodeExecutor | None = None
-        if self.legacy:
-            decide_use_docker(config.get("use_docker"))
+        if config.get("executor") is None:
+            decide_use_docker(config.get("use_docker"))  # A bad setting is refused now, and not in a chat.
             return
         for key in _EXECUTORS_OWN:
             if key in config:
@@ -50,7 +46,7 @@ class CodeRunner:
     @property
     def use_docker(self) -> Any:
         """As configured. By default True, which stands for either kind of isolation."""
-        return decide_use_docker(self.config.get("use_docker")) if self.legacy else None
+        return decide_use_docker(self.config.get("use_docker")) if self.executor is None else None
 
     def find(self, messages: Sequence[Message]) -> list[Block]:
         """The blocks of the newest message that has any, among those that `last_n_messages` covers."""
@@ -68,8 +64,6 @@ class CodeRunner:
         """The exit code and the output of the blocks, up to the first that fails."""
         if self.executor is None:
             return await self._run_each(blocks, run_code)
-        from .base import CodeBlock
-
         code_blocks = [CodeBlock(language=language, code=code) for language, code in blocks]
         result = await bridge.call(self.executor.execute_code_blocks, code_blocks)
         return result.exit_code, result.output
@@ -84,7 +78,7 @@ class CodeRunner:
         last_n = self.config.get("last_n_messages", "auto")
         if last_n == "auto":
             unanswered = sum(1 for _ in takewhile(_is_from_user, reversed(messages)))
-            return unanswered if self.legacy else max(1, unanswered)
+            return unanswered if self.executor is None else max(1, unanswered)
         if not isinstance(last_n, int | float) or not last_n >= 0:
             raise ConfigError(f"`last_n_messages` must be 'auto' or a number that is not negative, not {last_n!r}.")
         return int(min(last_n, len(messages)))
@@ -126,4 +120,6 @@ def _is_from_user(message: Mapping[str, Any]) -> bool:
 
 def _file_of(code: str) -> str | None:
     line = code.partition("\n")[0]
-    return line.removeprefix("# filename: ").strip() or None if line.startswith("# filename: ") else None
+    if not line.startswith("# filename: "):
+        return None
+    return line.removeprefix("# filename: ").strip() or None

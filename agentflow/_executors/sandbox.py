@@ -55,7 +55,7 @@ async def sandbox_problem() -> str | None:
         return "bubblewrap (bwrap) is not installed"
     if bwrap not in _can_size_folders:
         probe = await run_process(
-            [bwrap, *_ISOLATION.split(), *_shown(network=False), "true"], timeout=30, environment={}
+            [bwrap, *_ISOLATION.split(), *_mounts(network=False), "true"], timeout=30, environment={}
         )
         if probe.exit_code != 0:
             return f"bubblewrap does not work here ({probe.stderr.strip() or 'no answer'})"
@@ -70,9 +70,9 @@ async def run_in_sandbox(language: str, folder: Path, script: str, timeout: floa
     environment |= {"HOME": "/tmp", "USER": _USER, "LOGNAME": _USER, "PYTHONUNBUFFERED": "1"}
     # The kernel exempts root from its limit on processes.
     watched = MAX_PROCESSES if os.getuid() == 0 or not _kernel_counts_each_sandbox() else 0
-    with tempfile.TemporaryDirectory(prefix="agentflow-sandbox-", ignore_cleanup_errors=True) as aside:
-        command = [bwrap, *_ISOLATION.split(), *_scratch(Path(aside), _can_size_folders[bwrap])]
-        command += [*_shown(network), *_user_files(Path(aside)), "--bind", str(folder), WORKSPACE]
+    with tempfile.TemporaryDirectory(prefix="agentflow-sandbox-", ignore_cleanup_errors=True) as own_files:
+        command = [bwrap, *_ISOLATION.split(), *_scratch(Path(own_files), _can_size_folders[bwrap])]
+        command += [*_mounts(network), *_user_files(Path(own_files)), "--bind", str(folder), WORKSPACE]
         if (folder / SCOPES).is_dir():
             command += ["--tmpfs", f"{WORKSPACE}/{SCOPES}", "--remount-ro", f"{WORKSPACE}/{SCOPES}"]
         command += ["--remount-ro", "/", "--remount-ro", "/dev", "--chdir", WORKSPACE, "--", *_limited()]
@@ -84,22 +84,22 @@ async def run_in_sandbox(language: str, folder: Path, script: str, timeout: floa
     return run
 
 
-def _scratch(aside: Path, can_size_folders: bool) -> Iterator[str]:
+def _scratch(own_files: Path, can_size_folders: bool) -> Iterator[str]:
     """Folders that last for one block. They are in memory only if their size can be capped."""
     size = min(MAX_SCRATCH_BYTES, _machine_memory() // 8)
     for path in _SCRATCH:
         if can_size_folders:
             yield from ("--size", str(size), "--tmpfs", path)
         else:
-            yield from ("--bind", tempfile.mkdtemp(dir=aside), path)
+            yield from ("--bind", tempfile.mkdtemp(dir=own_files), path)
 
 
-def _user_files(aside: Path) -> Iterator[str]:
+def _user_files(own_files: Path) -> Iterator[str]:
     """Many libraries look up the current user. The host's own lists would show who else has an account."""
-    (aside / "passwd").write_text(f"{_USER}:x:{os.getuid()}:{os.getgid()}::/tmp:/bin/sh\n")
-    (aside / "group").write_text(f"{_USER}:x:{os.getgid()}:\n")
+    (own_files / "passwd").write_text(f"{_USER}:x:{os.getuid()}:{os.getgid()}::/tmp:/bin/sh\n")
+    (own_files / "group").write_text(f"{_USER}:x:{os.getgid()}:\n")
     for name in ("passwd", "group"):
-        yield from ("--ro-bind", str(aside / name), f"/etc/{name}")
+        yield from ("--ro-bind", str(own_files / name), f"/etc/{name}")
 
 
 def _kernel_counts_each_sandbox() -> bool:
@@ -133,7 +133,7 @@ def _machine_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _shown(network: bool) -> list[str]:
+def _mounts(network: bool) -> list[str]:
     options = ["--share-net"] if network else []
     shown: list[Path] = []
     for path in map(Path, (*_SYSTEM, *(_NETWORK if network else ()), *_python_parts())):

@@ -15,7 +15,7 @@ from .._values.errors import ConfigAssertion
 from .base import DEFAULT_TIMEOUT, PYTHON_VARIANTS, TIMEOUT_MSG, decide_use_docker
 from .command_line import suffix_of
 from .docker import DEFAULT_IMAGE, docker_problem, first_available, run_in_new_container
-from .folders import BadFileName, inside, save, sole_use
+from .folders import BadFileName, exclusive_use, inside, save
 from .local import run_on_host
 from .processes import Finished
 from .sandbox import WORKSPACE, IsolationUnavailable, run_in_sandbox, sandbox_problem
@@ -38,11 +38,11 @@ async def run_script(
     if code is None and filename is None:
         raise ConfigAssertion("Give the code, or the name of a file that holds it.")
     language = _language(lang or "python")
-    launch, image = await _choose_place(use_docker)
+    launch, image = await _choose_launcher(use_docker)
     async with work_folder(work_dir) as folder:
         try:
             script = inside(folder, filename or f"{SCRIPT_PREFIX}{uuid.uuid4().hex}.{suffix_of(language)}")
-            async with sole_use(str(folder / script)):
+            async with exclusive_use(str(folder / script)):
                 try:
                     if code is not None:
                         await bridge.in_thread(save, folder, script, code)
@@ -55,12 +55,15 @@ async def run_script(
             return 1, str(error), image
     if run.exit_code is None:
         output = run.stderr + run.stdout
-        return 1, f"{output}\n{TIMEOUT_MSG}" if output else TIMEOUT_MSG, image
+        return 1, "\n".join(filter(None, [output, TIMEOUT_MSG])), image
     if run.exit_code == 0:
         return 0, run.stdout, image
     errors = run.stdout if image else run.stderr
-    errors = errors.replace(f"{folder}{os.sep}" if launch is run_on_host else f"{WORKSPACE}/", "")
-    return run.exit_code, errors if filename else errors.replace(script.name, ""), image
+    shown_folder = f"{folder}{os.sep}" if launch is run_on_host else f"{WORKSPACE}/"
+    errors = errors.replace(shown_folder, "")
+    if not filename:
+        errors = errors.replace(script.name, "")
+    return run.exit_code, errors, image
 
 
 def _language(lang: str) -> str:
@@ -71,7 +74,7 @@ def _language(lang: str) -> str:
     return lang
 
 
-async def _choose_place(use_docker: Any) -> tuple[_Launch, str | None]:
+async def _choose_launcher(use_docker: Any) -> tuple[_Launch, str | None]:
     # Only a plain "no" means the host: an empty image name is more likely a setting that went missing.
     if decide_use_docker(use_docker) in (False, 0):
         return run_on_host, None

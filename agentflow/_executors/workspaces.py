@@ -22,6 +22,7 @@ import anyio
 from .._concurrency import bridge
 from .._values.errors import ConfigError
 from .._values.places import note_place, noting_places
+from .._values.private_files import make_folder
 from .._values.records import Place, RunLog
 
 SCOPES = "_scopes"
@@ -49,10 +50,14 @@ class Files:
     """By the code that has just run."""
 
 
-# Context variables, because they have to pass through users' overrides and tools.
+# These are context variables, because they have to pass through users' overrides and tools.
 _workspace: ContextVar[_Workspace | None] = ContextVar("agentflow_workspace", default=None)
 _files: ContextVar[Files | None] = ContextVar("agentflow_files", default=None)
 _row: ContextVar[str | None] = ContextVar("agentflow_row", default=None)
+
+
+def _current() -> _Workspace:
+    return _workspace.get() or _Workspace()
 
 
 @asynccontextmanager
@@ -80,9 +85,12 @@ def own_subfolder(row: str) -> Iterator[None]:
         _row.reset(token)
 
 
-def _part_of(folder: Path) -> Path:
+def _row_folder(folder: Path) -> Path:
+    """Inside a batch, the subfolder of the current row."""
     row = _row.get()
-    return folder if row is None else make_folder(folder / hashlib.sha256(row.encode()).hexdigest()[:32])
+    if row is None:
+        return folder
+    return make_folder(folder / hashlib.sha256(row.encode()).hexdigest()[:32])
 
 
 def note_replayed_code(agent: str, left_files: bool | None) -> None:
@@ -92,7 +100,7 @@ def note_replayed_code(agent: str, left_files: bool | None) -> None:
 
 @contextmanager
 def tracking_files(agent: str) -> Iterator[Files]:
-    replayed = (_workspace.get() or _Workspace()).replayed
+    replayed = _current().replayed
     files = Files(replayed.get(agent, False))
     token = _files.set(files)
     try:
@@ -105,18 +113,18 @@ def tracking_files(agent: str) -> Iterator[Files]:
 @asynccontextmanager
 async def work_folder(chosen: Path | str | None) -> AsyncIterator[Path]:
     """This scope's part of the folder that the program chose, or else the run's own folder."""
-    workspace, files = _workspace.get() or _Workspace(), _files.get() or Files()
+    workspace, files = _current(), _files.get() or Files()
     if chosen is not None:
         folder = _chosen_folder(Path(chosen), workspace.scope, files)
-        files.were_left = False  # a message's first block may remove them
+        files.were_left = False  # The check is made once, since a message's first block may remove the files.
         yield folder
         files.are_left = _has_files(folder)
     elif workspace.log is not None:
         async with _stored_folder(workspace.log) as folder:
-            yield _part_of(folder)
+            yield _row_folder(folder)
     else:
         workspace.has_temporary_folder = True
-        yield _part_of(make_folder(_temporary_root(os.getpid()) / workspace.temporary_name))
+        yield _row_folder(make_folder(_temporary_root(os.getpid()) / workspace.temporary_name))
 
 
 def _chosen_folder(chosen: Path, scope: str | None, files: Files) -> Path:
@@ -134,7 +142,7 @@ def scope_folder(parent: Path | str, scope: str | EllipsisType | None = ...) -> 
 
     The scope is the running chat's, unless one is given. If that chat is stored, `delete_scope` removes the subfolder.
     """
-    own = (_workspace.get() or _Workspace()).scope
+    own = _current().scope
     scope = own if scope is ... else scope
     folder = _scope_path(Path(parent), scope)
     if scope is not None and scope == own:
@@ -208,14 +216,6 @@ def _has_files(folder: Path) -> bool:
     with suppress(OSError), os.scandir(folder) as entries:
         return any(not entry.name.startswith(SCRIPT_PREFIX) and entry.name != SCOPES for entry in entries)
     return False
-
-
-def make_folder(folder: Path) -> Path:
-    """It and any missing parents are for their owner alone."""
-    if not folder.parent.exists():
-        make_folder(folder.parent)
-    folder.mkdir(mode=0o700, exist_ok=True)
-    return folder
 
 
 def remove_folder(folder: Path) -> None:

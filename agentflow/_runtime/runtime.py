@@ -16,8 +16,8 @@ from .._state.pacing import take_turn
 from .._store import Store, control, open_store
 from .._values.budget import Budget
 from .._values.calls import Middleware
-from .._values.default_store import DEFAULT, make_default_folder
 from .._values.errors import ConfigError, RunChanged
+from .._values.private_files import DEFAULT_STORE, make_default_folder
 from .._values.records import RunSpec
 from .engine import Engine, Setup
 from .flows import Deps, Flow, Flows
@@ -74,7 +74,7 @@ class Runtime:
         if store is None:
             if engine is not None:
                 raise ConfigError("Workers find their runs in a store: pass `store=`, or set AGENTFLOW_STORE.")
-            store = DEFAULT
+            store = DEFAULT_STORE
         store = store if isinstance(store, Store) else Store(store)
         defaults = Options(
             max_concurrency=max_concurrency,

@@ -116,5 +116,11 @@ def added_costs(costs: Iterable[Cost]) -> Cost:
     }
 
 
+def paid_usd(cost: Cost) -> float:
+    """What was paid, which leaves out cached replies."""
+    usd: float = cost["usage_excluding_cached_inference"]["total_cost"]
+    return usd
+
+
 def total_tokens(summary: UsageSummary) -> int:
     return sum(row["total_tokens"] for model, row in summary.items() if model != "total_cost")

@@ -20,7 +20,7 @@ Agents = list[Any] | None
 
 
 class _GroupState:
-    """Made before `__init__`, which a subclass may replace. It is a base so that `GroupChat` shows its signature."""
+    """Sets a group up before `__init__`, which a subclass may replace. As a base, it keeps `GroupChat`'s signature."""
 
     _home: Home
     _selection_models: OpenAIWrapper | None = None
@@ -39,7 +39,8 @@ class _GroupState:
 
 
 def _run_id() -> str:
-    return "" if (run := enclosing_run()) is None else run.id
+    run = enclosing_run()
+    return "" if run is None else run.id
 
 
 @stock_methods
@@ -102,9 +103,14 @@ class GroupChat(_GroupState):
     def _every_transition(self) -> dict[Any, list[Any]]:
         if self.allow_repeat_speaker is None:
             self.allow_repeat_speaker = True
-        repeats = self.allow_repeat_speaker
-        repeaters = repeats if isinstance(repeats, list) else self.agents if repeats else []
-        return {a: [b for b in self.agents if b is not a] + ([a] if a in repeaters else []) for a in self.agents}
+        repeaters = self.allow_repeat_speaker
+        if not isinstance(repeaters, list):
+            repeaters = self.agents if repeaters else []
+        allowed = {agent: [other for other in self.agents if other is not agent] for agent in self.agents}
+        for agent, speakers_next in allowed.items():
+            if agent in repeaters:
+                speakers_next.append(agent)
+        return allowed
 
     def _given_transitions(self) -> dict[Any, list[Any]]:
         from ..graph_utils import check_graph_validity, invert_disallowed_to_allowed
@@ -249,7 +255,7 @@ def _set_messages(group: GroupChat, messages: list[Message]) -> None:
         state.messages, state.listed = messages, True
 
 
-# Afterwards, or the dataclass would take the property for the field's default.
+# This comes after the class, or the dataclass would take the property for the field's default.
 GroupChat.messages = property(_messages, _set_messages)  # type: ignore[assignment]
 
 

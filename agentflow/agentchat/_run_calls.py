@@ -23,7 +23,7 @@ _EXCLUDED = "finished_chat_indexes_to_exclude_from_carryover"
 _handing_over = threading.Lock()
 
 
-class Call:
+class RunCall:
     """One chat. With no recipient, the agent talks with a stand-in user, which runs its tools."""
 
     def __init__(
@@ -44,11 +44,11 @@ class Call:
         else:
             self._sender, self._recipient, self._schemas = agent, recipient, []
 
-    def make(self) -> Ending:
+    def run(self) -> Ending:
         with self._running():
             return self._ending(self._sender.initiate_chat(self._recipient, *self._args, **self._kwargs))
 
-    async def a_make(self) -> Ending:
+    async def a_run(self) -> Ending:
         with self._running():
             return self._ending(await self._sender.a_initiate_chat(self._recipient, *self._args, **self._kwargs))
 
@@ -106,26 +106,26 @@ def in_sequence(queue: Any, *, is_async: bool) -> list[Any]:
     if not isinstance(queue, list) or not all(isinstance(keys, Mapping) and "recipient" in keys for keys in queue):
         raise ConfigError("`sequential_run` takes a list of dicts, each with a `recipient`.")
     for position, keys in enumerate(queue):
-        if strangers := [index for index in keys.get(_EXCLUDED) or () if index not in range(len(queue))]:
-            raise ConfigError(f"Chat {position} excludes the carryover of chat {strangers[0]!r}, and there is none.")
+        if unknown := [index for index in keys.get(_EXCLUDED) or () if index not in range(len(queue))]:
+            raise ConfigError(f"Chat {position} excludes the carryover of chat {unknown[0]!r}, and there is none.")
 
-    def make(keys: dict[str, Any], earlier: list[Any]) -> Ending:
-        return _after(keys, [chat.join() for chat in earlier]).make()
+    def run(keys: dict[str, Any], earlier: list[Any]) -> Ending:
+        return _call_after(keys, [chat.join() for chat in earlier]).run()
 
-    async def a_make(keys: dict[str, Any], earlier: list[Any]) -> Ending:
-        return await _after(keys, [await chat.join() for chat in earlier]).a_make()
+    async def a_run(keys: dict[str, Any], earlier: list[Any]) -> Ending:
+        return await _call_after(keys, [await chat.join() for chat in earlier]).a_run()
 
     responses: list[Any] = []
     for keys in queue:
         earlier, agents = [response._chat for response in responses], [keys["sender"], keys["recipient"]]
         if is_async:
-            responses.append(AsyncRunResponse(partial(a_make, dict(keys), earlier), agents))
+            responses.append(AsyncRunResponse(partial(a_run, dict(keys), earlier), agents))
         else:
-            responses.append(RunResponse(partial(make, dict(keys), earlier), agents))
+            responses.append(RunResponse(partial(run, dict(keys), earlier), agents))
     return responses
 
 
-def _after(keys: dict[str, Any], endings: list[Ending]) -> Call:
+def _call_after(keys: dict[str, Any], endings: list[Ending]) -> RunCall:
     sender, recipient, excluded = keys.pop("sender"), keys.pop("recipient"), keys.pop(_EXCLUDED, None) or ()
     own = keys.get("carryover") or []
     summaries = [ending.result.summary for index, ending in enumerate(endings) if index not in excluded]
@@ -143,4 +143,4 @@ def _after(keys: dict[str, Any], endings: list[Ending]) -> Call:
                 **same,
             )
         )
-    return Call(sender, recipient, (), keys, type(sender))
+    return RunCall(sender, recipient, (), keys, type(sender))

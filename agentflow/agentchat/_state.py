@@ -83,7 +83,7 @@ class AgentState:
     _finished_chats = Setting[Any]("finished_chats")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # Here, since a subclass may set attributes before it calls `__init__`.
+        # This cannot wait for `__init__`, since a subclass may set attributes before it calls that.
         agent = super().__new__(cls)
         agent._home = CopyableHome()
         if (chat := owning_chat()) is not None:
@@ -92,13 +92,13 @@ class AgentState:
 
     @property
     def _seen_settings(self) -> Settings:
-        """For reading only."""
+        """The settings that the calling code sees. They must not be changed."""
         chat = owning_chat()
         return self._home.settings if chat is None else chat.settings.read(self._home)
 
     @property
     def _live_settings(self) -> Settings:
-        """Inside a chat, its own copy."""
+        """The settings to change. Inside a chat, they are that chat's own copy."""
         chat = owning_chat()
         return self._home.settings if chat is None else chat.settings.own(self._home)
 
@@ -209,7 +209,8 @@ class AgentState:
         return transcript(self._home, agent)[-1]
 
     def _peers_in_this_chat(self) -> list[Any]:
-        links = found.own if isinstance(found := memory(), Memory) else {}
+        found = memory()
+        links = found.own if isinstance(found, Memory) else {}
         return [peer for (home, peer), own in links.items() if home is self._home and own.listed and peer is not NOBODY]
 
     def clear_history(self, recipient: Agent | None = None, nr_messages_to_preserve: int | None = None) -> None:

@@ -141,7 +141,7 @@ class Tooling(AgentState):
             if options != ToolOptions():
                 function = Tool(function, options, typed=False)
             if isinstance(function, Tool) and function.options.needs_approval:
-                _mark_as_guarded(_unwrapped(function.function), function.options.needs_approval)
+                _mark_approval(_unwrapped(function.function), function.options.needs_approval)
             known[name] = function
         executors.add(self)
 
@@ -260,12 +260,14 @@ class Tooling(AgentState):
     @property
     def code_executor(self) -> Any:
         """The executor that runs this agent's code, or None."""
-        return (runner := self._live_settings.code_runner) and runner.executor
+        runner = self._live_settings.code_runner
+        return runner and runner.executor
 
     @property
     def use_docker(self) -> Any:
         """The `use_docker` setting for this agent's code, or None if it runs no code."""
-        return (runner := self._live_settings.code_runner) and runner.use_docker
+        runner = self._live_settings.code_runner
+        return runner and runner.use_docker
 
     def execute_code_blocks(self, code_blocks: Sequence[tuple[str, str]]) -> tuple[int, str]:
         """Run `(language, code)` pairs in order until one fails. Returns the exit code and the output."""
@@ -314,8 +316,8 @@ def _as_a_tool(function: F) -> F:
     return function
 
 
-def _mark_as_guarded(function: Any, guard: NeedsApproval) -> None:
-    """If agents decide in different ways, every call needs approval."""
+def _mark_approval(function: Any, guard: NeedsApproval) -> None:
+    """Note the need for approval on the function. If agents decide in different ways, every call needs it."""
     if guard_of(function) not in (False, guard):
         guard = True
     with suppress(AttributeError):
@@ -323,7 +325,7 @@ def _mark_as_guarded(function: Any, guard: NeedsApproval) -> None:
 
 
 def guard_of(tool: Any) -> NeedsApproval:
-    """When some agent runs it only with approval, the stand-in user of `run` must ask too."""
+    """The approval that any agent needs to run this tool. The stand-ins of `run` and `ask` need it too."""
     function = _unwrapped(tool)
     attributes = getattr(getattr(function, "__func__", function), "__dict__", {})
     guard: NeedsApproval = attributes.get("_needs_approval", False)

@@ -21,7 +21,6 @@ from .._values.answers import STOP_WORD
 from .._values.errors import ConfigAssertion, ConfigError
 from .._values.left_out import NO_SUBMODULES, explain_missing
 from .._values.messages import Message, copied, text_of
-from .._values.observers import creation_watchers
 from .._values.results import ChatId, ChatResult
 from .._values.usage import UsageSummary
 from ..llm_config import LLMConfig
@@ -36,7 +35,7 @@ from .chat import _as_list, a_initiate_chats, initiate_chats
 
 if TYPE_CHECKING:
     from ..io.run_response import AsyncRunIterResponse, AsyncRunResponse, RunIterResponse, RunResponse
-    from ._run_calls import Call
+    from ._run_calls import RunCall
     from .group.context_variables import ContextVariables
     from .group.handoffs import Handoffs
 
@@ -50,6 +49,9 @@ HumanInputMode = Literal["ALWAYS", "NEVER", "TERMINATE"]
 SummaryMethod = str | Callable[..., Any] | None
 Opening = Message | str | Callable[..., Any] | None
 
+creation_watchers: list[Callable[[Any], None]] = []
+"""Each is called with every new agent."""
+
 
 class AgentKeywords(TypedDict, total=False):
     """The arguments that every stock subclass passes on to `ConversableAgent`."""
@@ -60,7 +62,7 @@ class AgentKeywords(TypedDict, total=False):
 
 
 class ReplyKeywords(AgentKeywords, total=False):
-    """With those that `UserProxyAgent` names itself."""
+    """`AgentKeywords`, and the arguments that `UserProxyAgent` has in its own signature."""
 
     function_map: Mapping[str, Callable[..., Any]] | None
     code_execution_config: dict[str, Any] | Literal[False] | None
@@ -122,7 +124,8 @@ class ConversableAgent(Messaging, Replying, Tooling, Swarming, LLMAgent):
             self.register_hook(STATE_HOOK, hook)
         self._own_functions = tuple(_listed(functions))
         for function in self._own_functions:
-            self.update_tool_signature(schema := plain_schema_of(function), is_remove=False)
+            schema = plain_schema_of(function)
+            self.update_tool_signature(schema, is_remove=False)
             settings.offered[schema["function"]["name"]] = function
         for watcher in creation_watchers:
             watcher(self)
@@ -248,21 +251,22 @@ class ConversableAgent(Messaging, Replying, Tooling, Swarming, LLMAgent):
     def initiate_chats(self, chat_queue: Queue, **options: Unpack[OptionKeywords]) -> list[ChatResult]:
         """`agentflow.initiate_chats`, with this agent as each missing `sender`."""
         results = initiate_chats(self._check_chat_queue_for_sender(chat_queue), **options)
-        self._show_results(results, options)
+        self._keep_results(results, options)
         return results
 
     async def a_initiate_chats(self, chat_queue: Queue, **options: Unpack[OptionKeywords]) -> dict[ChatId, ChatResult]:
         """The async form of `initiate_chats`."""
         results = await a_initiate_chats(self._check_chat_queue_for_sender(chat_queue), **options)
-        self._show_results(results, options)
+        self._keep_results(results, options)
         return results
 
     def _check_chat_queue_for_sender(self, chat_queue: Queue) -> Queue:
-        if not isinstance(chat_queue := _as_list(chat_queue), Sequence):
+        chat_queue = _as_list(chat_queue)
+        if not isinstance(chat_queue, Sequence):
             return chat_queue  # the planner says what is wrong with it
         return [{**c, "sender": c.get("sender") or self} if isinstance(c, Mapping) else c for c in chat_queue]
 
-    def _show_results(self, results: Any, options: OptionKeywords) -> None:
+    def _keep_results(self, results: Any, options: OptionKeywords) -> None:
         if options.get("scope") is None and options.get("session") is None:
             self._live_settings.finished_chats = results
 
@@ -278,14 +282,14 @@ class ConversableAgent(Messaging, Replying, Tooling, Swarming, LLMAgent):
         from ..io.run_response import RunResponse
 
         call = self._call(recipient, args, kwargs)
-        return RunResponse(call.make, call.agents)
+        return RunResponse(call.run, call.agents)
 
     async def a_run(self, recipient: ConversableAgent | None = None, *args: Any, **kwargs: Any) -> AsyncRunResponse:
         """The async form of `run`."""
         from ..io.run_response import AsyncRunResponse
 
         call = self._call(recipient, args, kwargs)
-        return AsyncRunResponse(call.a_make, call.agents)
+        return AsyncRunResponse(call.a_run, call.agents)
 
     def run_iter(
         self,
@@ -298,7 +302,7 @@ class ConversableAgent(Messaging, Replying, Tooling, Swarming, LLMAgent):
         from ..io.run_response import RunIterResponse
 
         call = self._call(recipient, args, kwargs)
-        return RunIterResponse(call.make, call.agents, yield_on)
+        return RunIterResponse(call.run, call.agents, yield_on)
 
     def a_run_iter(
         self,
@@ -311,12 +315,12 @@ class ConversableAgent(Messaging, Replying, Tooling, Swarming, LLMAgent):
         from ..io.run_response import AsyncRunIterResponse
 
         call = self._call(recipient, args, kwargs)
-        return AsyncRunIterResponse(call.a_make, call.agents, yield_on)
+        return AsyncRunIterResponse(call.a_run, call.agents, yield_on)
 
-    def _call(self, recipient: ConversableAgent | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        from ._run_calls import Call
+    def _call(self, recipient: ConversableAgent | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RunCall:
+        from ._run_calls import RunCall
 
-        return Call(self, recipient, args, kwargs, ConversableAgent)
+        return RunCall(self, recipient, args, kwargs, ConversableAgent)
 
     def sequential_run(self, chat_queue: Queue) -> list[RunResponse]:
         """The chats in the background, one after another, each with the summaries before it and its own response."""

@@ -129,8 +129,11 @@ class GroupChatManager(ConversableAgent):
         link(group._home, None)  # a stored chat records the history that is touched here
         for member in _members(self):
             if member is not recipient:
-                # Ours too, or a shared manager would pile up every chat's messages.
-                (memory().emptied if clear_history else link)(self._home, member)
+                # The manager's side is cleared too, or a shared manager would pile up every chat's messages.
+                if clear_history:
+                    memory().emptied(self._home, member)
+                else:
+                    link(self._home, member)
                 member._prepare_chat(self, clear_history, False, reply_at_receive)
 
     async def _reply_of(self, speaker: Any) -> Any:
@@ -152,7 +155,7 @@ class GroupChatManager(ConversableAgent):
 
 
 def _members(manager: GroupChatManager) -> list[ConversableAgent]:
-    """Without those that only follow the `Agent` protocol, and keep their own history."""
+    """The group's members, without those that only follow the `Agent` protocol, and keep their own history."""
     return [agent for agent in manager.groupchat.agents if hasattr(agent, "_home") and agent is not manager]
 
 

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 from .._console import transcript
-from .._console.text import one_line
 from .._values.left_out import NO_SUBMODULES
 from .._values.secrets import scrub
 from .base_event import BaseEvent, _Report, wrap_event
@@ -181,7 +180,7 @@ class GroupChatRunChatEvent(BaseEvent):
     speaker: _Name
 
     def _text(self) -> str:
-        return f"\nNext speaker: {one_line(self.speaker)}\n"
+        return transcript.next_speaker(self.speaker)
 
 
 @wrap_event

@@ -18,7 +18,7 @@ from .._console.iostream import IOStream
 from .._values.errors import RunCancelled
 from .._values.results import ChatResult
 from ..events.agent_events import ErrorEvent, RunCompletionEvent, TerminationEvent
-from ._event_stream import Relay
+from ._event_stream import EventQueue
 
 _tasks: set[asyncio.Task[None]] = set()
 """An event loop holds its tasks only weakly."""
@@ -72,22 +72,22 @@ class Cost(Usage):
         return {kind: summary.model_dump() for kind, summary in self.items()}
 
 
-class Chat:
+class BackgroundChat:
     """The work and its outcome. It does not refer to its response, so that we learn when that has been dropped."""
 
-    def __init__(self, work: Callable[[], Any], relay: Relay) -> None:
-        self.work, self.relay = work, relay
+    def __init__(self, work: Callable[[], Any], queue: EventQueue) -> None:
+        self.work, self.queue = work, queue
         self.ending: Ending | None = None
         self._error: BaseException | None = None
         self._context = copy_context()
         self._unstarted = threading.Lock()
 
-    def begins(self) -> bool:
-        """True once: a chat that failed or was stopped is not paid for again."""
+    def claim_start(self) -> bool:
+        """True only for the first caller, so that a chat that failed or was stopped is not paid for again."""
         return self._unstarted.acquire(blocking=False)
 
     def ended(self) -> Future[None]:
-        return self.relay.when(lambda: self.relay.has_ended)
+        return self.queue.when(lambda: self.queue.has_ended)
 
     def outcome(self) -> Ending:
         if self.ending is not None:
@@ -105,18 +105,18 @@ class Chat:
         except BaseException as error:
             self._fail(error)
         else:
-            self.relay.end(*_last_events(self.outcome()))
+            self.queue.end(*_last_events(self.outcome()))
 
     def _fail(self, error: BaseException) -> None:
         self._error = error
-        self.relay.end(ErrorEvent(error=error))
+        self.queue.end(ErrorEvent(error=error))
 
 
-class ThreadChat(Chat):
+class ThreadChat(BackgroundChat):
     _thread: threading.Thread | None = None
 
     def start(self) -> None:
-        if self.begins():
+        if self.claim_start():
             self._button = StopButton()
             self._thread = new_thread(partial(self._context.run, self._run), "agentflow-run")
             self._thread.start()
@@ -124,7 +124,7 @@ class ThreadChat(Chat):
     def _run(self) -> None:
         self._button.install()
         try:
-            with IOStream.set_default(self.relay), self.recording():
+            with IOStream.set_default(self.queue), self.recording():
                 self.ending = self.work()
         except (asyncio.CancelledError, KeyboardInterrupt):
             return
@@ -134,16 +134,16 @@ class ThreadChat(Chat):
         self.ended().result()
         return self.outcome()
 
-    def stop(self, *, is_in_a_hurry: bool = False) -> None:
-        """It waits for a plain callback that is at work, unless it is in a hurry."""
-        self.relay.close()
-        if self.begins():
+    def stop(self, *, at_once: bool = False) -> None:
+        """It waits for a plain callback that is at work, unless `at_once` is set."""
+        self.queue.close()
+        if self.claim_start():
             self._fail(RunCancelled("This chat was stopped before it began."))
         if (thread := self._thread) is None:
             return
         self._button.press()
         while thread.is_alive() and thread is not threading.current_thread() and not sys.is_finalizing():
-            if is_in_a_hurry and self._button.has_ended_the_work:
+            if at_once and self._button.has_ended_the_work:
                 return
             thread.join(POLL_SECONDS)
 
@@ -151,9 +151,9 @@ class ThreadChat(Chat):
         self.start()
         try:
             while True:
-                self.relay.when(self.relay.has_news).result()
-                has_ended = self.relay.has_ended
-                while (taken := self.relay.take()) is not None:
+                self.queue.when(self.queue.has_news).result()
+                has_ended = self.queue.has_ended
+                while (taken := self.queue.take()) is not None:
                     yield taken[0]
                     taken[1]()
                 if has_ended:
@@ -163,28 +163,28 @@ class ThreadChat(Chat):
                 self.stop()
             raise
         except KeyboardInterrupt:
-            self.stop(is_in_a_hurry=True)
+            self.stop(at_once=True)
             raise
         self.outcome()
 
 
-class TaskChat(Chat):
+class TaskChat(BackgroundChat):
     _task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        if self.begins():
+        if self.claim_start():
             # Not a task group: its cancel scope would reach the reader, between two events.
             self._task = asyncio.create_task(self._run(), context=self._context)
             _tasks.add(self._task)
             self._task.add_done_callback(self._forget)
 
     async def _run(self) -> None:
-        with IOStream.set_default(self.relay), self.recording():
+        with IOStream.set_default(self.queue), self.recording():
             self.ending = await self.work()
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         _tasks.discard(task)
-        if not self.relay.has_ended:
+        if not self.queue.has_ended:
             self._fail(RunCancelled("This chat was stopped before it began."))
 
     async def join(self) -> Ending:
@@ -196,16 +196,16 @@ class TaskChat(Chat):
         self.start()
         assert self._task is not None
         self._task.cancel()
-        self.relay.close()
+        self.queue.close()
         await asyncio.wait([self._task])
 
     async def events(self, *, stops_when_left: bool) -> AsyncGenerator[Any, None]:
         self.start()
         try:
             while True:
-                await asyncio.wrap_future(self.relay.when(self.relay.has_news))
-                has_ended = self.relay.has_ended
-                while (taken := self.relay.take()) is not None:
+                await asyncio.wrap_future(self.queue.when(self.queue.has_news))
+                has_ended = self.queue.has_ended
+                while (taken := self.queue.take()) is not None:
                     yield taken[0]
                     taken[1]()
                 if has_ended:

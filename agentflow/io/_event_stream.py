@@ -30,12 +30,17 @@ _KINDS = {"tool_responses": "tool_response", "tool_calls": "tool_call", "functio
 
 
 class EventStream(Listener):
+    """`send` and `input` may block, so by default a chat calls them off the event loop."""
+
     @abstractmethod
     def send(self, message: Any) -> None:
         """Take one event of a chat."""
 
-    @abstractmethod
-    async def _send(self, event: Any) -> None: ...
+    async def _send(self, event: Any) -> None:
+        await call_errand(self.send, event)
+
+    async def ask(self, prompt: str) -> str:
+        return await in_thread(self.input, prompt)
 
     def print(self, *objects: Any, sep: str = " ", end: str = "\n", flush: bool = False) -> None:
         self.send(PrintEvent(*objects, sep=sep, end=end))
@@ -61,7 +66,7 @@ class EventStream(Listener):
 
 
 class _Sender(EventStream):
-    """Leads to a program's own stream. That may block, so it is called off the loop, by one chat at a time."""
+    """Passes events to a program's own stream, from one chat at a time."""
 
     def __init__(self, stream: Any) -> None:
         self._stream, self._lock = stream, threading.RLock()
@@ -70,27 +75,21 @@ class _Sender(EventStream):
         with self._lock, suppress(BrokenPipeError):
             self._stream.send(message)
 
-    async def _send(self, event: Any) -> None:
-        await call_errand(self.send, event)
-
     def input(self, prompt: str = "", *, password: bool = False) -> str:
         return str(self._stream.input(prompt, password=password))
 
-    async def ask(self, prompt: str) -> str:
-        return await in_thread(self.input, prompt)
-
 
 _senders: WeakValueDictionary[int, _Sender] = WeakValueDictionary()
-_finding = threading.Lock()
+_senders_lock = threading.Lock()
 
 
 def sender_to(stream: Any) -> EventStream:
     """Chats that send to one stream at the same time get the same sender, and so the same lock."""
-    with _finding:
+    with _senders_lock:
         return _senders.setdefault(id(stream), _Sender(stream))
 
 
-class Relay(EventStream):
+class EventQueue(EventStream):
     """Holds a chat's events until they are read, on any thread or loop.
 
     With `steps`, it holds only the events for which that is true, and the chat waits at each for the reader.
@@ -108,7 +107,7 @@ class Relay(EventStream):
         self.has_ended = False
 
     def when(self, condition: Callable[[], object]) -> Future[None]:
-        """It is done once the condition holds, which is checked whenever an event comes."""
+        """A future that is done once the condition holds, which is checked whenever an event comes."""
         future: Future[None] = Future()
         with self._lock:
             self._watchers.append((condition, future))
@@ -119,7 +118,7 @@ class Relay(EventStream):
         return self.has_ended or bool(self._unread)
 
     def take(self) -> tuple[Any, Callable[[], None]] | None:
-        """The next event, and what lets the chat go on from it."""
+        """The next event, and the function to call when the chat may go on from it."""
         with self._lock:
             if not self._unread:
                 return None
@@ -156,14 +155,16 @@ class Relay(EventStream):
         if self._steps is None or in_event_loop() or isinstance(message, PrintEvent):
             self._put(message, None)
         elif self._wants(message):
-            self._put(message, seen := self._new_wait())
+            seen = self._new_wait()
+            self._put(message, seen)
             seen.result()
 
     async def _send(self, event: Any) -> None:
         if self._steps is None:
             self._put(event, None)
         elif self._wants(event):
-            self._put(event, seen := self._new_wait())
+            seen = self._new_wait()
+            self._put(event, seen)
             await asyncio.wrap_future(seen)
 
     async def ask(self, prompt: str) -> str:

@@ -17,8 +17,8 @@ from .._values.errors import ConfigError
 from .._values.left_out import NO_SUBMODULES
 from .._values.messages import Message
 from ..events.agent_events import ErrorEvent, InputRequestEvent, RunCompletionEvent
-from ._background import Chat, Cost, CostBreakdown, Ending, TaskChat, ThreadChat, Usage
-from ._event_stream import Relay
+from ._background import BackgroundChat, Cost, CostBreakdown, Ending, TaskChat, ThreadChat, Usage
+from ._event_stream import EventQueue
 from .processors import AsyncConsoleEventProcessor, ConsoleEventProcessor
 
 __all__ = [
@@ -52,24 +52,24 @@ class _Response:
 class _Background(_Response):
     def __init__(self, chat: ThreadChat | TaskChat, agents: Iterable[Any]) -> None:
         super().__init__(agents)
-        self._relay = chat.relay
+        self._queue = chat.queue
         self._reader: object = None
-        weakref.finalize(self, chat.relay.abandon).atexit = False
+        weakref.finalize(self, chat.queue.abandon).atexit = False
         # Inside another chat, work in the background could outlive that chat and its budget.
         if here() is None:
             chat.start()
 
     def _ended_or_stuck(self) -> Future[None]:
         """The reader of the events cannot answer a question while it waits for the result."""
-        relay, is_reader = self._relay, self._reader is _line()
-        return relay.when(lambda: relay.has_ended or (is_reader and relay.questions))
+        queue, is_reader = self._queue, self._reader is _task_or_thread()
+        return queue.when(lambda: queue.has_ended or (is_reader and queue.questions))
 
     def _refuse_if_stuck(self) -> None:
-        if not self._relay.has_ended:
+        if not self._queue.has_ended:
             raise ConfigError("This chat has no result yet: it waits for an answer. Read on in its `events`.")
 
 
-def _line() -> object:
+def _task_or_thread() -> object:
     return asyncio.current_task() if in_event_loop() else threading.current_thread()
 
 
@@ -81,19 +81,19 @@ class RunResponse(_Background):
     """
 
     def __init__(self, work: Callable[[], Ending], agents: Iterable[Any] = ()) -> None:
-        self._chat = ThreadChat(work, Relay(steps=None, responds_async=False))
+        self._chat = ThreadChat(work, EventQueue(steps=None, responds_async=False))
         super().__init__(self._chat, agents)
 
     @property
     def events(self) -> Iterator[Any]:
-        """Those not read yet. Leaving the loop does not stop the chat, and a later loop goes on from there."""
-        self._reader = _line()
+        """The unread events. Leaving the loop does not stop the chat, and a later loop goes on from there."""
+        self._reader = _task_or_thread()
         yield from self._chat.events(stops_when_left=False)
 
     def process(self, processor: Any = None) -> None:
         """Print the chat and ask its questions until it ends, or have `processor.process(response)` do that."""
-        chat, self._reader = self._chat, _line()
-        if processor is None and chat.begins():
+        chat, self._reader = self._chat, _task_or_thread()
+        if processor is None and chat.claim_start():
             with chat.recording():  # It is a part of the enclosing chat, and stops with it.
                 chat.ending = chat.work()
             chat.outcome()
@@ -101,7 +101,7 @@ class RunResponse(_Background):
         try:
             (processor or ConsoleEventProcessor()).process(self)
         except BaseException as error:
-            chat.stop(is_in_a_hurry=isinstance(error, KeyboardInterrupt))
+            chat.stop(at_once=isinstance(error, KeyboardInterrupt))
             raise
 
     def cancel(self) -> None:
@@ -114,7 +114,7 @@ class RunResponse(_Background):
         try:
             self._ended_or_stuck().result()
         except KeyboardInterrupt:
-            self._chat.stop(is_in_a_hurry=True)
+            self._chat.stop(at_once=True)
             raise
         self._refuse_if_stuck()
         return self._chat.outcome()
@@ -149,20 +149,20 @@ class AsyncRunResponse(_Background):
     """`work` starts at once as a task. The parts of the result are awaited."""
 
     def __init__(self, work: Callable[[], Awaitable[Ending]], agents: Iterable[Any] = ()) -> None:
-        self._chat = TaskChat(work, Relay(steps=None, responds_async=True))
+        self._chat = TaskChat(work, EventQueue(steps=None, responds_async=True))
         super().__init__(self._chat, agents)
 
     @property
     async def events(self) -> AsyncIterator[Any]:
-        """Those not read yet. Leaving the loop does not stop the chat, but cancelling it does."""
-        self._reader = _line()
+        """The unread events. Leaving the loop does not stop the chat, but cancelling it does."""
+        self._reader = _task_or_thread()
         async with aclosing(self._chat.events(stops_when_left=False)) as events:
             async for event in events:
                 yield event
 
     async def process(self, processor: Any = None) -> None:
         """Print the chat and ask its questions until it ends, or have `processor.process(response)` do that."""
-        self._reader = _line()
+        self._reader = _task_or_thread()
         try:
             await call((processor or AsyncConsoleEventProcessor()).process, self)
         except BaseException:
@@ -213,10 +213,10 @@ AsyncRunResponseProtocol = AsyncRunResponse
 class _Stepped(_Response):
     """The parts of the result are None, or empty, until the chat has succeeded."""
 
-    _chat: Chat
+    _chat: BackgroundChat
 
     @staticmethod
-    def _new_relay(yield_on: Sequence[type] | None) -> Relay:
+    def _new_queue(yield_on: Sequence[type] | None) -> EventQueue:
         kinds = tuple(yield_on or [object])
         if not all(isinstance(kind, type) for kind in kinds):
             raise ConfigError(f"`yield_on` takes classes of events, such as TextEvent, not {yield_on!r:.80}.")
@@ -225,7 +225,7 @@ class _Stepped(_Response):
             is_wanted = isinstance(event, (InputRequestEvent, *kinds))
             return is_wanted and not isinstance(event, (RunCompletionEvent, ErrorEvent))
 
-        return Relay(steps=steps, responds_async=False)
+        return EventQueue(steps=steps, responds_async=False)
 
     @property
     def messages(self) -> list[Message]:
@@ -262,7 +262,7 @@ class RunIterResponse(_Stepped):
         self, work: Callable[[], Ending], agents: Iterable[Any] = (), yield_on: Sequence[type] | None = None
     ) -> None:
         super().__init__(agents)
-        self._chat = ThreadChat(work, self._new_relay(yield_on))
+        self._chat = ThreadChat(work, self._new_queue(yield_on))
 
     def __iter__(self) -> Iterator[Any]:
         return self._chat.events(stops_when_left=True)
@@ -277,7 +277,7 @@ class AsyncRunIterResponse(_Stepped):
         self, work: Callable[[], Awaitable[Ending]], agents: Iterable[Any] = (), yield_on: Sequence[type] | None = None
     ) -> None:
         super().__init__(agents)
-        self._chat = TaskChat(work, self._new_relay(yield_on))
+        self._chat = TaskChat(work, self._new_queue(yield_on))
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self._chat.events(stops_when_left=True)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from .._concurrency.bridge import call_errand, in_thread
 from .._console.iostream import IOStream
 from .._values.addresses import is_loopback
 from .._values.errors import RunCancelled
@@ -99,12 +98,6 @@ class IOWebsockets(EventStream):
                 self._websocket.send(prompt)
             answer = self._websocket.recv()
         return answer if isinstance(answer, str) else bytes(answer).decode(errors="replace")
-
-    async def ask(self, prompt: str) -> str:
-        return await in_thread(self.input, prompt)
-
-    async def _send(self, event: Any) -> None:
-        await call_errand(self.send, event)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from .._concurrency import bridge
 from .._values.errors import AgentflowError
 from .._values.secrets import scrub
 from ._address import Command, Url
+from ._translation import text_of_result
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -56,21 +57,21 @@ class Connection:
         self._serving.wait()  # no longer than a thread takes to start
 
     async def list_tools(self) -> None:
-        await self._across(self._list, "")
+        await self._on_own_loop(self._list, "")
 
     async def refresh_tools(self) -> None:
         """List the tools again if they may have changed. If that fails, the last list stands."""
         changes = self._changes
         if self._changes_listed < changes:
             try:
-                await self._across(self._list_if_changed, "")
+                await self._on_own_loop(self._list_if_changed, "")
             except ServerError as error:
                 self._changes_listed = max(self._changes_listed, changes)
                 if not self._closed:
                     logger.warning("The tools stay as they were last listed. %s", error)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> CallToolResult:
-        return await self._across(lambda: self._call(name, arguments), f" {_IN_DOUBT}")
+        return await self._on_own_loop(lambda: self._call(name, arguments), f" {_IN_DOUBT}")
 
     async def resources(self) -> list[Any]:
         """The server's resources, and its templates for the addresses of others."""
@@ -83,10 +84,10 @@ class Connection:
                 found += await self._pages(client.list_resource_templates, "resource_templates")
             return found
 
-        return await self._across(lambda: self._request(both, ""), "")
+        return await self._on_own_loop(lambda: self._request(both, ""), "")
 
     async def read(self, uri: str) -> ReadResourceResult:
-        return await self._across(lambda: self._request(lambda client: client.read_resource(uri), ""), "")
+        return await self._on_own_loop(lambda: self._request(lambda client: client.read_resource(uri), ""), "")
 
     async def aclose(self) -> None:
         with self._lock:
@@ -95,7 +96,7 @@ class Connection:
         with anyio.CancelScope(shield=True):
             await bridge.in_thread(self._thread.join)
 
-    async def _across(self, work: Callable[[], Awaitable[T]], doubt: str) -> T:
+    async def _on_own_loop(self, work: Callable[[], Awaitable[T]], doubt: str) -> T:
         answer: Future[T] = Future()
         with self._lock:
             # A forked process has no such thread.
@@ -148,15 +149,8 @@ class Connection:
         await self._request(fetch, "")
 
     async def _pages(self, fetch: Callable[..., Awaitable[Any]], field: str) -> list[Any]:
-        page = await fetch(cache_mode="refresh")
-        items, cursors = list(getattr(page, field)), set()
-        while (cursor := page.next_cursor) is not None:
-            if cursor in cursors:
-                raise self._error(f"lists its {field} in a circle.")
-            cursors.add(cursor)
-            page = await fetch(cursor=cursor)
-            items += getattr(page, field)
-        return items
+        circle = self._error(f"lists its {field} in a circle.")
+        return await all_pages(await fetch(cache_mode="refresh"), lambda cursor: fetch(cursor=cursor), field, circle)
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> CallToolResult:
         async def call(client: Client) -> CallToolResult:
@@ -240,6 +234,28 @@ class Connection:
 
     def _error(self, what: str) -> ServerError:
         return ServerError(scrub(f"The MCP server {self._address.name} {what}"))
+
+
+async def all_pages(
+    page: Any, fetch_next: Callable[[str], Awaitable[Any]], field: str, circle: ServerError
+) -> list[Any]:
+    """The items of this page and of those after it. `circle` is raised if a page comes twice."""
+    items = list(getattr(page, field))
+    cursors = set()
+    while page.next_cursor is not None:
+        if page.next_cursor in cursors:
+            raise circle
+        cursors.add(page.next_cursor)
+        page = await fetch_next(page.next_cursor)
+        items += getattr(page, field)
+    return items
+
+
+def text_or_error(name: str, result: CallToolResult) -> str:
+    text = text_of_result(result)
+    if result.is_error:
+        raise ServerError(text or f"The tool {name} failed.")
+    return text
 
 
 def _announces_changes(client: Client) -> bool:

@@ -16,8 +16,8 @@ from .._concurrency import bridge
 from .._tools.tool import NeedsApproval
 from .._values.errors import ConfigError
 from ._address import Command, StrPath, Url, address_of
-from ._connection import Connection, ServerError
-from ._translation import name_for_models, signature, text_of_resource, text_of_result
+from ._connection import Connection, text_or_error
+from ._translation import name_for_models, signature, text_of_resource
 
 if TYPE_CHECKING:
     from mcp.types import Tool
@@ -66,7 +66,7 @@ class Server:
         self._tools: dict[str, Tool] = {}
         self._given: dict[tuple[str, int, str], str] = {}
         """The server's name for each tool that an agent got, by role, agent and the name that models see."""
-        self._taking_back = ExitStack()
+        self._undo = ExitStack()
         self._registrations: list[_Registration] = []
         self._changed: dict[str, None] = {}
         """The tools that the server has added, altered or removed since it connected."""
@@ -105,7 +105,9 @@ class Server:
         """
         connection = self._connected()
         self._note_changes()
-        names = None if tools is None else [tools] if isinstance(tools, str) else list(tools)
+        if isinstance(tools, str):
+            tools = [tools]
+        names = None if tools is None else list(tools)
         chosen = self._choose(names, prefix)
         if not caller.llm_config:
             raise ConfigError(f"The caller {caller.name!r} has no llm_config, so it cannot call tools.")
@@ -125,7 +127,7 @@ class Server:
         self._registrations.append(_Registration(caller, executor, names, prefix, options))
         if self._hook not in caller.hook_lists[STATE_HOOK]:
             caller.register_hook(STATE_HOOK, self._hook)
-            self._taking_back.callback(_unhook, caller, self._hook)
+            self._undo.callback(_unhook, caller, self._hook)
 
     async def __aenter__(self) -> Self:
         if self._connection is not None:
@@ -143,7 +145,7 @@ class Server:
         connection, self._connection = self._connected(), None
         self._given, self._registrations, self._changed = {}, [], {}
         try:
-            self._taking_back.close()
+            self._undo.close()
         finally:
             await connection.aclose()
 
@@ -161,7 +163,7 @@ class Server:
     def _offer(self, caller: ConversableAgent, name: str, tool: Tool) -> None:
         caller.update_tool_signature(signature(name, tool), is_remove=False, silent_override=True)
         if ("caller", id(caller), name) not in self._given:
-            self._taking_back.callback(_withdraw, caller, name)
+            self._undo.callback(_withdraw, caller, name)
         self._given["caller", id(caller), name] = tool.name
 
     def _let_run(
@@ -169,7 +171,7 @@ class Server:
     ) -> None:
         executor.register_function({name: function}, silent_override=True, **options)
         if ("executor", id(executor), name) not in self._given:
-            self._taking_back.callback(_unregister, executor, name)
+            self._undo.callback(_unregister, executor, name)
         self._given["executor", id(executor), name] = tool.name
 
     def _note_changes(self) -> None:
@@ -235,10 +237,7 @@ class Server:
 
 def _function(connection: Connection, name: str) -> _Function:
     async def call(**arguments: Any) -> str:
-        result = await connection.call(name, arguments)
-        if result.is_error:
-            raise ServerError(text_of_result(result) or f"The tool {name} failed.")
-        return text_of_result(result)
+        return text_or_error(name, await connection.call(name, arguments))
 
     return call
 

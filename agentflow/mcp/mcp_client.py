@@ -19,8 +19,8 @@ from .._values.errors import ConfigError
 from .._values.left_out import NO_SUBMODULES
 from ..tools import Tool, Toolkit
 from ._address import errors_of_servers, remember_keys
-from ._connection import ServerError
-from ._translation import name_for_models, signature, text_of_resource, text_of_result
+from ._connection import ServerError, all_pages, text_or_error
+from ._translation import name_for_models, signature, text_of_resource
 
 if TYPE_CHECKING:
     from mcp import ClientSession, types
@@ -73,15 +73,12 @@ async def create_toolkit(
 async def _all(fetch: Callable[..., Awaitable[Any]], field: str) -> list[Any]:
     from mcp.types import PaginatedRequestParams
 
-    page = await fetch()
-    items, cursors = list(getattr(page, field)), set()
-    while page.next_cursor is not None:
-        if page.next_cursor in cursors:
-            raise ServerError(f"The MCP server lists its {field} in a circle.")
-        cursors.add(page.next_cursor)
-        page = await fetch(params=PaginatedRequestParams(cursor=page.next_cursor))
-        items += getattr(page, field)
-    return items
+    def fetch_next(cursor: str) -> Awaitable[Any]:
+        return fetch(params=PaginatedRequestParams(cursor=cursor))
+
+    return await all_pages(
+        await fetch(), fetch_next, field, ServerError(f"The MCP server lists its {field} in a circle.")
+    )
 
 
 class _Session:
@@ -91,9 +88,7 @@ class _Session:
     def tool(self, listed: types.Tool) -> Tool:
         async def call(**arguments: Any) -> str:
             result = await self._ask(lambda: self._session.call_tool(listed.name, arguments))
-            if result.is_error:
-                raise ServerError(text_of_result(result) or f"The tool {listed.name} failed.")
-            return text_of_result(result)
+            return text_or_error(listed.name, result)
 
         offered = signature(name_for_models(listed.name), listed)["function"]
         name, description, schema = offered["name"], offered["description"], offered["parameters"]

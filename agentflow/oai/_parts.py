@@ -31,7 +31,7 @@ class _Part(str):
 
 
 class TextOrMessage(str):
-    """A model's summary. With providers other than OpenAI, theirs is a message, so programs read its "content"."""
+    """A model's summary. With providers other than OpenAI, AutoGen's is a message, so programs read its "content"."""
 
     __slots__ = ()
 

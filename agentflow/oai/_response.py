@@ -83,8 +83,16 @@ class Completion(_Part):
 
     @staticmethod
     def message_retrieval_function(response: Any) -> list[Any]:
-        messages = [choice.message for choice in response.choices]
-        return [m if m.tool_calls or m.function_call else m.content for m in messages]
+        return texts_or_messages(response)
+
+
+def texts_or_messages(response: Any) -> list[Any]:
+    """For each choice its text, or its whole message if that calls tools."""
+    found = []
+    for choice in response.choices:
+        calls_tools = getattr(choice.message, "tool_calls", None) or getattr(choice.message, "function_call", None)
+        found.append(choice.message if calls_tools else choice.message.content)
+    return found
 
 
 def completion_of(reply: ModelReply) -> Any:

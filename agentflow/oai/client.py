@@ -17,6 +17,7 @@ from .._values.errors import ConfigError
 from .._values.left_out import NO_SUBMODULES, explain_missing
 from .._values.messages import copied
 from .._values.usage import Usage, UsageSummary, add_usage
+from ._parts import TextOrMessage, TextOrParts
 
 if TYPE_CHECKING:
     from ._response import Completion
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 __all__ = ["ModelClient", "OpenAIWrapper"]
 __path__ = NO_SUBMODULES
 
-_counting = threading.Lock()
+_usage_lock = threading.Lock()
 _GIVE_MESSAGES = ("anthropic", "bedrock", "cerebras", "cohere", "google", "groq", "mistral", "ollama", "together")
 
 
@@ -79,15 +80,11 @@ class OpenAIWrapper:
         configs = self._models.configs[config_index : config_index + 1]  # A resumed run may have fewer.
         if not (configs and isinstance(text, str) and str(configs[0].get("api_type")).startswith("responses")):
             return text
-        from ._parts import TextOrParts
-
         return TextOrParts(text)
 
     def _as_summary(self, text: str) -> str:
         if not any(config.get("api_type") in _GIVE_MESSAGES for config in self._models.configs):
             return text
-        from ._parts import TextOrMessage
-
         return TextOrMessage(text)
 
     def register_model_client(self, model_client_cls: type, **kwargs: Any) -> None:
@@ -119,12 +116,10 @@ class OpenAIWrapper:
     @classmethod
     def extract_text_or_completion_object(cls, response: Any) -> list[Any]:
         """For each choice its text, or its whole message if that calls tools."""
-        if retrieve := getattr(response, "message_retrieval_function", None):
-            return list(retrieve(response))
-        messages = [choice.message for choice in response.choices]
-        return [
-            m if getattr(m, "tool_calls", None) or getattr(m, "function_call", None) else m.content for m in messages
-        ]
+        from ._response import texts_or_messages
+
+        retrieve = getattr(response, "message_retrieval_function", None) or texts_or_messages
+        return list(retrieve(response))
 
     @classmethod
     def instantiate(
@@ -143,7 +138,7 @@ class OpenAIWrapper:
     def _count(self, usage: Usage) -> None:
         if usage.is_blank:
             return
-        with _counting:
+        with _usage_lock:
             if usage.unpriced:
                 self._unpriced.add(usage.model)
             for kind in ("total",) if usage.cached else ("total", "actual"):
@@ -152,7 +147,7 @@ class OpenAIWrapper:
     @property
     def total_usage_summary(self) -> UsageSummary | None:
         """Cost and tokens by model, with cached replies, or None before the first call."""
-        with _counting:
+        with _usage_lock:
             return copied(self._usage.get("total"))
 
     @total_usage_summary.setter
@@ -161,8 +156,8 @@ class OpenAIWrapper:
 
     @property
     def actual_usage_summary(self) -> UsageSummary | None:
-        """Without cached replies."""
-        with _counting:
+        """Cost and tokens by model, without cached replies, or None before the first paid call."""
+        with _usage_lock:
             return copied(self._usage.get("actual"))
 
     @actual_usage_summary.setter
@@ -170,7 +165,7 @@ class OpenAIWrapper:
         self._set_usage("actual", summary)
 
     def _set_usage(self, kind: str, summary: UsageSummary | None) -> None:
-        with _counting:
+        with _usage_lock:
             if summary is None:
                 self._usage.pop(kind, None)
             else:
@@ -178,7 +173,7 @@ class OpenAIWrapper:
 
     def clear_usage_summary(self) -> None:
         """Forget the usage that has been counted so far."""
-        with _counting:
+        with _usage_lock:
             self._usage.clear()
 
     def print_usage_summary(self, mode: str | list[str] = ["actual", "total"]) -> None:  # noqa: B006
@@ -215,10 +210,15 @@ def _dollars(usd: float, is_unpriced: bool) -> str:
 def _as_data(value: Any) -> Any:
     """Programs send a response's message back, whole or in parts."""
     if hasattr(value, "model_dump"):
-        return value.model_dump(exclude_none=True) | ({"content": value.content} if hasattr(value, "content") else {})
+        data = value.model_dump(exclude_none=True)
+        if hasattr(value, "content"):
+            data["content"] = value.content
+        return data
     if type(value) is dict:
         return {key: _as_data(item) for key, item in value.items()}
-    return [_as_data(item) for item in value] if type(value) is list else value
+    if type(value) is list:
+        return [_as_data(item) for item in value]
+    return value
 
 
 def __getattr__(name: str) -> object:

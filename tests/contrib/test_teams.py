@@ -112,3 +112,10 @@ def test_a_society_goes_on_in_a_session_and_can_be_called_directly():
         )
     assert heard(model.requests[2]) == "(one b1 two)"
     assert society(model).generate_inner_monologue_reply([{"role": "user", "content": "three"}]) == (True, "b3")
+
+
+@pytest.mark.parametrize("ending", [" TERMINATE", "\nTERMINATE\n", ""])
+def test_a_society_drops_only_the_stop_word_from_its_answer(ending):
+    answer = "The lease was TERMINATED. Type TERMINATE to end another."
+    agent = society(ScriptedModel("draft", answer + ending))
+    assert agent.generate_inner_monologue_reply([{"role": "user", "content": "hi"}]) == (True, answer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal
@@ -12,6 +13,8 @@ from ._support import Message, ask, digest, journalled, text_of
 
 __all__ = ["SocietyOfMindAgent"]
 
+_STOP_WORD = re.compile(r"^[ \t]*TERMINATE[ \t.!]*$|(?<![A-Za-z0-9_-])TERMINATE[\s.!]*\Z", re.MULTILINE)
+"""It counts only on a line of its own or at the end, since an answer may also use the word."""
 _PREPARE = "Write the reply to the request, from what the team found. Do not mention the team or its discussion."
 
 
@@ -100,7 +103,7 @@ class SocietyOfMindAgent(ConversableAgent):
         if self.client is not None:
             lines = (f"{message.get('name', 'tool')}: {text_of(_as_speech(message)['content'])}" for message in inner)
             return await ask(self.client, preparer or _PREPARE, "\n\n".join(lines), self)
-        answers = (text_of(message.get("content")).replace("TERMINATE", "").strip() for message in reversed(inner[1:]))
+        answers = (_STOP_WORD.sub("", text_of(message.get("content"))).strip() for message in reversed(inner[1:]))
         return next(filter(None, answers), "")
 
 

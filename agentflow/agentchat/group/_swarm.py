@@ -41,7 +41,7 @@ from .targets.transition_target import AgentTarget, TransitionTarget
 ACTIVE = "active_agent"
 NEXT = "next_speaker"
 OUTCOME = "swarm_outcome"
-"""For a flow, which gets an ended chat's state back without running it. It is one text, so that none is merged."""
+"""Where a swarm leaves its outcome for a resumed flow, which does not run it again. As one text, it is never merged."""
 HANDOFF_TOOL = "transfer_to_"
 STAND_IN = "_User"
 """The name of the user of a swarm whose pattern has none."""
@@ -168,24 +168,24 @@ class Swarm:
             self._suffix = next(f" {number}" for number in count(1) if f"{ACTIVE} {number}" not in state)
         self.active: Any = self._pattern.initial_agent
         """The agent who has the conversation. That is never the executor, and the user only at the start."""
-        had_it = self.group.agent_by_name(state.get(ACTIVE + self._suffix, ""))
-        if self.group.messages and had_it in self._pattern.agents:  # A session goes on.
-            self.active = had_it
+        last_active = self.group.agent_by_name(state.get(ACTIVE + self._suffix, ""))
+        if self.group.messages and last_active in self._pattern.agents:  # A session goes on.
+            self.active = last_active
         state[ACTIVE + self._suffix] = self.active.name
 
         inherited, own = state.get(KEY + self._suffix, {}), self.variables.to_dict()
         values = inherited | own if chat.run.options.session is None else own | inherited
-        self._loose: dict[str, Any] | None = own_copy(values | manager.given_values)
+        self._unstored: dict[str, Any] | None = own_copy(values | manager.given_values)
         """The values while they are not in the state. A run with no store keeps them here, so they may be objects."""
-        self.final_values: dict[str, Any] = self._loose or {}
+        self.final_values: dict[str, Any] = self._unstored or {}
         self.last_speaker: Any = None
         if chat.journal.is_stored:
-            state[KEY + self._suffix], self._loose = self._loose, None
+            state[KEY + self._suffix], self._unstored = self._unstored, None
 
     @property
     def values(self) -> dict[str, Any]:
-        if self._loose is not None:
-            return self._loose
+        if self._unstored is not None:
+            return self._unstored
         values: dict[str, Any] = _state()[KEY + self._suffix]
         return values
 
@@ -199,9 +199,9 @@ class Swarm:
         if self.is_inner:
             del state[ACTIVE + self._suffix]
             state.pop(KEY + self._suffix, None)
-        elif self._loose is not None:
+        elif self._unstored is not None:
             state[KEY] = {name: copied(value) for name, value in values.items() if _is_json({name: value})}
-        self._loose = self.final_values = values
+        self._unstored = self.final_values = values
         self.last_speaker = self.manager.last_speaker
         chat = current().chat
         if self.manager.is_in_a_flow and chat.journal.is_stored and _is_json(values):
@@ -210,9 +210,8 @@ class Swarm:
             vars(self.variables)["data"] = values
         if not self.manager.may_leave_changes():
             for agent, system_message in self._system_messages.items():
-                if any(
-                    isinstance(hook, UpdateSystemMessage) for hook in agent._seen_settings.hooks.get(STATE_HOOK, ())
-                ):
+                hooks = agent._seen_settings.hooks.get(STATE_HOOK, ())
+                if any(isinstance(hook, UpdateSystemMessage) for hook in hooks):
                     agent._oai_system_message = system_message
 
     def _activate(self, agent: Any) -> None:
@@ -332,7 +331,7 @@ class Swarm:
 
     @contextmanager
     def _with_handoffs(self, agent: Any) -> Iterator[None]:
-        """For one turn, and on this chat's copy of the agent. Its own hooks run first, and may set variables."""
+        """For one turn, add the handoffs to this chat's copy of the agent. Its own hooks run first."""
         self.open_handoffs = {}
         if agent in self.manager.wrappers.values():
             yield
@@ -403,12 +402,12 @@ def _is_json(value: Any) -> bool:
 
 
 def _shown(value: Any) -> Any:
-    """For an event. Only a run with no store can hold a value that is not JSON, and that shows as its class."""
+    """The value as an event holds it. Only a run with no store can have one that is not JSON."""
     return to_jsonable_python(value, inf_nan_mode="null") if is_data(value, 4) else f"<{type(value).__name__}>"
 
 
 async def _announce(kind: str, request: dict[str, Any], event: Callable[..., BaseEvent]) -> None:
-    """Through the journal, so that a resumed run does not tell of it twice."""
+    """Post the event through the journal, so that a resumed run does not post it twice."""
 
     async def work(step: Step) -> None:
         step.records.append(event(chat_id=current().chat.id))

@@ -149,4 +149,6 @@ async def guarded(
         reply = await make_reply()
         if reply is not None:
             result = await invoke(agent, run_output_guardrails, reply)
-    return (reply, None) if result is None else (result.reply, result)
+    if result is None:
+        return reply, None
+    return result.reply, result

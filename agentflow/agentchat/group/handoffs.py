@@ -55,7 +55,10 @@ class Handoffs(BaseModel):
     def add_many(self, conditions: list[OnContextCondition | OnCondition]) -> Self:
         """Add handoffs of either kind."""
         for one in _checked(conditions, OnCondition, OnContextCondition):
-            (self.llm_conditions if isinstance(one, OnCondition) else self.context_conditions).append(one)
+            if isinstance(one, OnCondition):
+                self.llm_conditions.append(one)
+            else:
+                self.context_conditions.append(one)
         return self
 
     def add_context_condition(self, condition: OnContextCondition) -> Self:

@@ -14,9 +14,9 @@ from typing import Self
 
 import httpx
 
-from agentflow import ConfigError, current_chat
+from agentflow import ConfigError, current_chat, scope_folder
 from agentflow.agentchat.contrib._support import current_scope, digest
-from agentflow.coding import CodeBlock, CodeExecutor, CodeExtractor, LocalCommandLineCodeExecutor, MarkdownCodeExtractor
+from agentflow.coding import CodeBlock, CodeExecutor, CodeExtractor, MarkdownCodeExtractor
 from agentflow.coding.base import IPythonCodeResult
 from agentflow.coding.utils import silence_pip
 
@@ -71,7 +71,6 @@ class JupyterCodeExecutor(CodeExecutor):
             raise ConfigError(f"The server has no kernel {kernel_name!r}. It has: {', '.join(known)}.")
         self._is_python = known[kernel_name]["spec"]["language"] == "python"
         self.kernel_name, self.timeout, self.output_dir = kernel_name, timeout, Path(output_dir).absolute()
-        self._folders = LocalCommandLineCodeExecutor(work_dir=self.output_dir)
         self._max_kernels = max_kernels
         self._kernels: dict[str, _Kernel] = {}
         """By owner, from the least to the most recently used."""
@@ -101,7 +100,7 @@ class JupyterCodeExecutor(CodeExecutor):
         return result
 
     def _into_the_scopes_folder(self) -> CodeBlock:
-        return CodeBlock(code=f"__import__('os').chdir({str(self._folders.work_dir)!r})", language="python")
+        return CodeBlock(code=f"__import__('os').chdir({str(scope_folder(self.output_dir))!r})", language="python")
 
     def _run(self, block: CodeBlock, kernel: _Kernel, link: JupyterKernelClient, result: IPythonCodeResult) -> None:
         assert kernel.id is not None
@@ -125,8 +124,7 @@ class JupyterCodeExecutor(CodeExecutor):
             _delete(self._client, kernel)
 
     def _save(self, mime_type: str, data: str) -> str:
-        assert self._folders.work_dir is not None
-        path = self._folders.work_dir / f"{uuid.uuid4().hex}.{_SUFFIXES[mime_type]}"
+        path = scope_folder(self.output_dir) / f"{uuid.uuid4().hex}.{_SUFFIXES[mime_type]}"
         path.write_bytes(data.encode() if mime_type == "text/html" else base64.b64decode(data))
         return str(path)
 

@@ -42,9 +42,8 @@ class _Printer:
             return message._text(colour=colour)
         if streamed != message.content:
             return f"\n\n{message._text(colour=colour)}"
-        head, fields = transcript.heading(message.sender, message.recipient, colour=colour), message.model_dump()
-        rest = [*transcript.calls(fields), *transcript.notes(fields), transcript.RULE]
-        return "\n\n".join([f"\n\n{head} (streamed above)", *rest])
+        head = transcript.heading(message.sender, message.recipient, colour=colour)
+        return transcript.streamed_block(f"\n\n{head}", message.model_dump())
 
 
 async def _answer(request: Any) -> str:

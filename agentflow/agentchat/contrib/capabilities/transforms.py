@@ -92,11 +92,9 @@ class MessageTokenLimiter:
         _check_at_least(0, max_tokens_per_message=max_tokens_per_message, max_tokens=max_tokens, min_tokens=min_tokens)
         if min_tokens is not None and max_tokens is not None and min_tokens > max_tokens:
             raise ConfigError(f"`min_tokens` ({min_tokens}) cannot be more than `max_tokens` ({max_tokens}).")
-        self._max_tokens_per_message, self._max_tokens, self._min_tokens = (
-            max_tokens_per_message,
-            max_tokens,
-            min_tokens,
-        )
+        self._max_tokens_per_message = max_tokens_per_message
+        self._max_tokens = max_tokens
+        self._min_tokens = min_tokens
         self._model = model
         self._filter_dict, self._exclude_filter = filter_dict, exclude_filter
 

@@ -131,9 +131,8 @@ class Pattern:
         return wrappers
 
     def _check(self) -> None:
-        if not isinstance(self.agents, list | tuple) or not all(
-            isinstance(a, ConversableAgent) for a in self._members()
-        ):
+        is_a_list = isinstance(self.agents, list | tuple)
+        if not (is_a_list and all(isinstance(agent, ConversableAgent) for agent in self._members())):
             raise ConfigError("A pattern's `agents` are a list of ConversableAgents, and its `user_agent` is one.")
         if self.initial_agent not in self._members():
             raise ConfigError("A pattern's `initial_agent` must be one of its `agents`, or its `user_agent`.")

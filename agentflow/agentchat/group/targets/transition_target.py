@@ -114,7 +114,7 @@ class RandomAgentTarget(TransitionTarget):
         super().__init__(**data | {"agent_names": [agent.name for agent in agents]})
 
     async def _route(self, group: Any, agent: Any, user: Any, said: str | None) -> Route:
-        others = [member for name in self.agent_names if (member := group.agent_by_name(name)) not in (None, agent)]
+        others = [member for member in map(group.agent_by_name, self.agent_names) if member not in (None, agent)]
         if not others:
             raise ConfigError(f"A RandomAgentTarget has no member of the swarm to pick besides {agent.name!r}.")
         return {"agent": (await random_select_speaker(group, others)).name}
