@@ -25,7 +25,7 @@ from tests.support.lab import PRICE, Lab, contents, entry, eventually
 from tests.support.postgres import Postgres
 from tests.temporal.servers import Server, agentflow_command
 
-BLOWS = {"kill": 84, "terminate": 6, "freeze": 2, "postgres": 5, "temporal": 3}
+BLOWS = {"kill": 77, "terminate": 7, "freeze": 3, "postgres": 8, "temporal": 5}
 """Each with its weight."""
 RUNS_AT_ONCE = 3
 MAX_CONCURRENCY = 12
@@ -44,6 +44,7 @@ def flows(url, payments):
         def pay() -> str:
             with open(payments, "a") as file:
                 file.write(f"{tag}\n")
+            time.sleep(0.5)  # Some kills are to leave it in doubt.
             return "paid"
 
         def begin(*_):
