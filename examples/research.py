@@ -12,11 +12,11 @@ from pydantic import BaseModel, Field
 
 import agentflow
 
-MODEL = {"model": os.environ.get("OPENAI_MODEL") or "gpt-5.4-mini", "max_tokens": 2000}
+MODEL = {"model": os.environ.get("OPENAI_MODEL") or "gpt-5.4-mini"}
 planner = agentflow.AssistantAgent("planner", "Split the topic into three short questions.", llm_config=MODEL)
-reader = agentflow.AssistantAgent("reader", "Answer in two sentences.", llm_config=MODEL)
-writer = agentflow.AssistantAgent("writer", "Write one short paragraph.", llm_config=MODEL | {"max_tokens": 300})
-editor = agentflow.AssistantAgent("editor", "Give the text a short title.", llm_config=MODEL | {"max_tokens": 40})
+reader = agentflow.AssistantAgent("reader", "Answer in one sentence.", llm_config=MODEL)
+writer = agentflow.AssistantAgent("writer", "Write one short paragraph.", llm_config=MODEL)
+editor = agentflow.AssistantAgent("editor", "Give the text a short title.", llm_config=MODEL)
 critic = agentflow.AssistantAgent("critic", "Judge the paragraph. Give one sentence of advice.", llm_config=MODEL)
 
 
@@ -37,7 +37,6 @@ async def research(topic: str, rounds: int = 2) -> str:
     for _ in range(rounds):
         review = (await critic.a_ask(draft, output_type=Review)).output
         if review.is_good:
-            title = (await editor.a_ask(draft)).summary
-            return f"{title}\n\n{draft}"
+            return f"{(await editor.a_ask(draft)).summary}\n\n{draft}"
         draft = (await writer.a_ask(f"{draft}\n\nWrite this again. {review.advice}")).summary
     return f"A draft that the critic has not approved:\n{draft}"
