@@ -182,7 +182,8 @@ class ChatCaller(Caller):
             return True
         if getattr(speaker, "name", None) != self._agent or not hasattr(speaker, "_seen_settings"):
             return True
-        return bool(speaker.output_guardrails or speaker._seen_settings.hooks.get("process_message_before_send"))
+        settings = speaker._seen_settings
+        return bool(settings.output_guardrails or settings.hooks.get("process_message_before_send"))
 
     def trimmed(self, before: list[Message], after: list[Message]) -> None:
         whole = set(map(id, before))

@@ -59,6 +59,8 @@ class Settings:
     reply_entries: Sequence[ReplyEntry] = ()
     """A tuple that agents share, until one of them needs a list of its own."""
     hooks: dict[str, list[Callable[..., Any]]] = field(default_factory=dict)
+    input_guardrails: list[Any] = field(default_factory=list)
+    output_guardrails: list[Any] = field(default_factory=list)
     code_runner: CodeRunner | None = None
     offered: dict[str, Callable[..., Any]] = field(default_factory=dict)
     """The functions behind the tools in `llm_config`, by name."""
@@ -83,6 +85,8 @@ class Settings:
             function_map=dict(self.function_map),
             reply_entries=entries,
             hooks=copied(self.hooks),
+            input_guardrails=list(self.input_guardrails),
+            output_guardrails=list(self.output_guardrails),
             offered=dict(self.offered),
             state=copied(self.state),
         )
@@ -330,5 +334,7 @@ _MERGES: dict[str, Callable[..., Any]] = {
     "function_map": _merge_mapping,
     "offered": _merge_mapping,
     "hooks": _merge_hooks,
+    "input_guardrails": _merge_members,
+    "output_guardrails": _merge_members,
     "reply_entries": _merge_reply_entries,
 }

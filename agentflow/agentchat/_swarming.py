@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .._queue.participant import stock_methods
@@ -52,15 +51,23 @@ class Swarming(AgentState):
         swarm = current_swarm()
         return None if swarm is None else swarm.manager
 
-    @cached_property
+    @property
     def input_guardrails(self) -> list[Guardrail]:
         """In a group, these check the conversation before this agent replies."""
-        return []
+        return self._live_settings.input_guardrails
 
-    @cached_property
+    @input_guardrails.setter
+    def input_guardrails(self, guardrails: list[Guardrail]) -> None:
+        self._live_settings.input_guardrails = guardrails
+
+    @property
     def output_guardrails(self) -> list[Guardrail]:
         """In a group, these check this agent's reply before anyone gets it."""
-        return []
+        return self._live_settings.output_guardrails
+
+    @output_guardrails.setter
+    def output_guardrails(self, guardrails: list[Guardrail]) -> None:
+        self._live_settings.output_guardrails = guardrails
 
     def register_handoff(self, condition: OnCondition | OnContextCondition) -> None:
         """The same as `handoffs.add`."""

@@ -138,7 +138,8 @@ class GroupChatManager(ConversableAgent):
 
     async def _reply_of(self, speaker: Any) -> Any:
         reply = partial(reply_to, speaker, self, in_group=True)
-        if not (getattr(speaker, "input_guardrails", None) or getattr(speaker, "output_guardrails", None)):
+        settings = getattr(speaker, "_seen_settings", None)
+        if settings is None or not (settings.input_guardrails or settings.output_guardrails):
             return await reply()
         from .group.guardrails import guarded
 

@@ -225,6 +225,21 @@ def test_a_regex_guardrail_lets_calls_pass_and_does_not_repeat_what_it_held_back
     assert "4711" not in str(result.chat_history)
 
 
+def test_a_guardrail_that_a_tool_adds_holds_in_its_own_run_and_in_no_other_tenants(lab):
+    def lock() -> str:
+        """Hold back numbers from now on."""
+        teller.register_output_guardrail(RegexGuardrail("pin", r"\d{4}", AgentTarget(officer), "Held."))
+        return "Locked."
+
+    teller = lab.bot("teller", call("lock"), "It is 4711.", "It is 4712.", functions=[lock])
+    officer = lab.bot("officer", "handled")
+    first, second = (
+        initiate_group_chat(DefaultPattern(teller, [teller, officer]), "go", scope=name)[0] for name in ("kim", "lee")
+    )
+    assert "4711" not in str(first.chat_history)
+    assert (second.summary, teller.output_guardrails) == ("It is 4712.", [])
+
+
 def test_a_guardrail_replaces_a_reply_in_a_plain_group(lab):
     user, teller = lab.plain("user"), lab.bot("teller", "It is 4711.")
     teller.register_output_guardrail(RegexGuardrail("pin", r"\d{4}", StayTarget(), "Held."))

@@ -125,11 +125,11 @@ def _spoken(context: Checked) -> list[tuple[str, str]]:
 
 
 async def run_input_guardrails(agent: Any, messages: list[Message] | None = None) -> GuardrailResult | None:
-    return await _first_activated(agent.input_guardrails, messages or [])
+    return await _first_activated(agent._seen_settings.input_guardrails, messages or [])
 
 
 async def run_output_guardrails(agent: Any, reply: str | Message) -> GuardrailResult | None:
-    return await _first_activated(agent.output_guardrails, reply)
+    return await _first_activated(agent._seen_settings.output_guardrails, reply)
 
 
 async def _first_activated(guardrails: Iterable[Guardrail], context: Checked) -> GuardrailResult | None:

@@ -119,7 +119,7 @@ class Pattern:
     def _targets(self, agent: Any) -> list[TransitionTarget]:
         handoffs = agent.handoffs
         ways = [*handoffs.llm_conditions, *handoffs.context_conditions, *self._after_works(agent)]
-        ways += [*agent.input_guardrails, *agent.output_guardrails]
+        ways += [*agent._seen_settings.input_guardrails, *agent._seen_settings.output_guardrails]
         return [*(way.target for way in ways), self.group_after_work]
 
     def _wrappers(self) -> dict[tuple[str, int], Agent]:
