@@ -42,6 +42,8 @@ async def call_model(client: Client, agent: str, request: ModelRequest, cache: A
     if call.reply is not None:
         return call.reply
     calls = context.tally.calls[before:]  # a replay never waits, so these are its own
+    if run.host is None and calls:  # A resumed program then reads the same totals on its agents.
+        client._count(replace(calls[-1][1], cached=True))
     return ModelReply(usage=calls[-1][1] if calls else Usage(""), **copied(recorded))
 
 

@@ -248,12 +248,14 @@ async def _asked(record: FlowRecord, plan: Plan) -> list[tuple[Call, Line]]:
     requests = [_request(entry) for entry in plan.entries]
     whole = digest(requests)
     asked: dict[int, tuple[Call, Line]] = {}
+    first: Call | None = None
     for index in plan.graph.order:
         entry = plan.entries[index]
         earlier = [asked[needed][0].id for needed in plan.graph.prerequisites[index]]
         # An entry's carryover is not known yet, so the rest of its queue stands for that.
         wanted = _wanted(record, entry, digest([requests[index], whole] if earlier else requests[index]))
-        asked[index] = await record.ask(wanted, partial(_added, record, entry, earlier))
+        asked[index] = await record.ask(wanted, partial(_added, record, entry, earlier, beside=first))
+        first = first or wanted
     return [asked[index] for index in range(len(asked))]
 
 
@@ -281,8 +283,10 @@ def _wanted(record: FlowRecord, entry: Entry, request: str) -> Call:
     return Call(name, request, f"{who}: {message}", is_chat=True, shape=shape)
 
 
-def _added(record: FlowRecord, entry: Entry, earlier: list[ChatId], call: Call) -> GraphChanged:
-    after = earlier or record.outline.chats_before(call)
+def _added(
+    record: FlowRecord, entry: Entry, earlier: list[ChatId], call: Call, beside: Call | None = None
+) -> GraphChanged:
+    after = earlier or record.outline.chats_before(call, beside)
     chat = AddedChat(chat_id=call.id, prerequisites=after, sender=entry.sender.name, recipient=entry.recipient.name)
     return GraphChanged(added=[chat], removed=[])
 

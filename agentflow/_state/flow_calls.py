@@ -129,9 +129,10 @@ class Outline:
         self._follows: dict[ChatId, list[Any]] = {}
         self._main_chat: ChatId | None = None
 
-    def chats_before(self, call: Call) -> list[ChatId]:
-        """The flow's function has most likely waited for all its tasks."""
-        earlier = self._calls.get(call.position[0]) if len(call.position) == 1 else None
+    def chats_before(self, call: Call, beside: Call | None) -> list[ChatId]:
+        """The flow's function has most likely waited for all its tasks. A queue's chat starts `beside` its first."""
+        position = (beside or call).position
+        earlier = self._calls.get(position[0]) if len(position) == 1 else None
         found: list[Any] = []
         if call.made_by == "main" and self._latest:
             found = list(self._latest)

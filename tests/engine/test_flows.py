@@ -308,3 +308,15 @@ async def test_a_rerun_that_moves_a_chat_leaves_a_sound_graph(lab):
     run = await Store("runs.db").load("r")
     assert {key: chat.prerequisites for key, chat in run.chats.items()} == {"b": (), "a": ("b",)}
     assert (run.chat_count, run.results["a"].summary) == (2, "bot(3)")
+
+
+async def test_a_queues_chats_start_side_by_side_and_a_replay_counts_like_a_cache(lab):
+    async def run():
+        user, bot = lab.plain("user"), echo(lab, "bot")
+        queue = [entry(user, bot, chat_id=name) for name in "ab"]
+        await flow(lambda: asyncio.run(agentflow.a_initiate_chats(queue)) and None).a_run(**STORED)
+        return bot.get_total_usage(), bot.get_actual_usage()
+
+    total, paid = await run()
+    assert total == paid and await run() == (total, None)
+    assert [chat.prerequisites for chat in (await Store("runs.db").load("r")).chats.values()] == [(), ()]
