@@ -5,6 +5,7 @@ import math
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from itertools import pairwise
 
 import httpx
@@ -184,8 +185,14 @@ class SlowKey:
 async def opening_burst(config, number, calls=1):
     """All pass the gate at once, and then reach the wire a millisecond apart."""
 
+    async def own_key():
+        return await keys.get().get()
+
+    keys = ContextVar("key")
+    client = OpenAIWrapper(**config, api_key=own_key)
+
     async def chat(key):
-        client = OpenAIWrapper(**config, api_key=key.get)
+        keys.set(key)
         for _ in range(calls):
             await client.a_create(messages=HI)
         return key
