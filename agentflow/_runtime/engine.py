@@ -35,6 +35,10 @@ class Engine(Protocol):
     def _mark(self) -> str:
         """Its runs have this in the store, and other engines leave them alone."""
 
+    @property
+    def _most_queued(self) -> int:
+        """How many runs the store may have queued now, with those that the engine is about to take up."""
+
     def _serving(self, setup: Setup) -> AbstractAsyncContextManager[None]:
         """Spans the `Runtime`'s `async with`, while the store is open. It may be left in another task."""
 

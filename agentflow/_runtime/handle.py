@@ -120,7 +120,9 @@ class RunHandle:
         if state.flow not in self._setup.flows.names:
             raise BadRequest(f"Run {self.id!r} is not of one of this Runtime's flows, so it cannot be resumed here.")
         await self.status()  # a run that is being parked is not busy
-        if await control.reopen(*self._where, changes, engine=self._engine._mark):
+        if await control.reopen(
+            *self._where, changes, engine=self._engine._mark, most_queued=self._engine._most_queued
+        ):
             await self._wake()
 
     async def _request_cancel(self) -> None:

@@ -98,6 +98,10 @@ class LocalEngine:
         self._has_work.set()  # The next turn of its session may have waited for it.
 
     @property
+    def _most_queued(self) -> int:
+        return self._setup.max_queued_runs + self._room
+
+    @property
     def _room(self) -> int:
         return 0 if self._is_leaving else self._setup.max_active_runs - len(self._attempts)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import json
 import os
 import threading
 import time
@@ -20,7 +21,7 @@ from weakref import WeakSet
 import anyio
 
 from .._store import Store, control
-from .._store.notices import Notice, Notices
+from .._store.notices import PAYLOAD_BYTES, Notice, Notices
 from .._values.events import BaseEvent, Event, Token
 from .live import MOST_UNREAD, Channel, Key, Listener
 
@@ -28,9 +29,8 @@ RENEW_SECONDS = 1.0
 WANTED_SECONDS = 5.0
 LATE_SECONDS = 0.25
 """The end of a call, which a reader finds in the store, waits so long for the last tokens."""
-PIECE_CHARACTERS = 400
-LONGEST_NAMES = 200
-"""A character takes up to 12 bytes, so with these two sizes a piece fits in a notice."""
+PIECE_BYTES = PAYLOAD_BYTES - 200
+"""What a notice has left for a piece's text and the names of its call."""
 
 _WANTS = "wants"
 _ENDS_A_CALL = ("cost", "retry")
@@ -170,9 +170,10 @@ class Source:
 
     def _send_text(self, address: str, first: Token, offset: int, text: str, *, is_repeat: bool) -> None:
         names = (first.chat_id, first.call_id, first.agent)
-        if address != self._skipped and sum(len(str(name)) for name in names) <= LONGEST_NAMES:
-            for start in range(0, len(text), PIECE_CHARACTERS):
-                part = text[start : start + PIECE_CHARACTERS]
+        size = (PIECE_BYTES - len(json.dumps(names))) // 12  # As JSON, a character takes up to 12 bytes.
+        if address != self._skipped and size > 0:
+            for start in range(0, len(text), size):
+                part = text[start : start + size]
                 self._send(address, self._seq, first.seq, offset + start, is_repeat, *names, part, first.is_inner)
 
     def _send(self, address: str, *fields: Any) -> None:

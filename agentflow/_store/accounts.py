@@ -80,7 +80,6 @@ class Books:
 
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
-        self._today = time.strftime("%Y-%m-%d", time.gmtime(tx.now))
         self._progress: dict[int, Progress] = {}
         self._charges: list[Row] = []
         self._reserved: dict[str, Row] = {}
@@ -91,6 +90,10 @@ class Books:
         """Start from these rows of the table `progress`."""
         for number, *counters in rows:
             self._progress[number] = Progress(*counters)
+
+    @property
+    def _today(self) -> str:
+        return time.strftime("%Y-%m-%d", time.gmtime(self._tx.now))
 
     def progress(self, number: int) -> Progress:
         if number not in self._progress:

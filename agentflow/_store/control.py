@@ -54,33 +54,36 @@ async def create(
 ) -> RunSpec | None:
     """Queue a run without claiming it. If its id is taken, nothing changes and that run's spec is returned.
 
-    The runs that the caller is `starting`, by id and scope, do not count against `most_queued`. A scope is refused
-    once it has as many queued runs as there are free places, so that it cannot lock the others out. If the caller
+    The runs that the caller is `starting`, by id and scope, do not count against `most_queued`. If the caller
     `has_room`, only a run whose session is busy is held to that number.
     """
-
-    def is_full(tx: Transaction, most: int) -> bool:
-        tx.lock("queue")
-        if tx.value("SELECT count(*) FROM runs WHERE state = 'queued'") < most / 2:
-            return False
-        sql = "SELECT run_id, scope FROM runs WHERE state = 'queued' AND run_id IN ({})"
-        found = tx.rows_among(sql, {run_id for run_id, _ in starting})
-        counts = tx.rows("SELECT scope, count(*) FROM runs WHERE state = 'queued' GROUP BY scope")
-        by_scope = Counter({scope or None: count for scope, count in counts})
-        by_scope -= Counter(scope or None for run_id, scope in found if (run_id, scope or None) in starting)
-        free = most - by_scope.total()
-        return free <= (0 if spec.scope is None else by_scope[spec.scope])
 
     def create(tx: Transaction) -> RunSpec | None:
         if run := runs.find(tx, spec.run_id, spec.scope):
             return runs.spec_of(tx, run)
         must_wait = not has_room or runs.is_session_busy(tx, spec)
-        if most_queued is not None and must_wait and is_full(tx, most_queued):
-            raise QueueFull(f"Too many runs are already queued, of {most_queued} at most. Try again later.")
+        if most_queued is not None and must_wait:
+            _refuse_if_full(tx, spec.scope, most_queued, starting)
         runs.create(tx, spec, "queued", engine)
         return None
 
     return await store._write(create, create=True)
+
+
+def _refuse_if_full(
+    tx: Transaction, scope: str | None, most: int, starting: Collection[tuple[str, str | None]]
+) -> None:
+    """A scope is refused once it has as many queued runs as there are free places, so it locks no others out."""
+    tx.lock("queue")
+    if tx.value("SELECT count(*) FROM runs WHERE state = 'queued'") < most / 2:
+        return
+    sql = "SELECT run_id, scope FROM runs WHERE state = 'queued' AND run_id IN ({})"
+    found = tx.rows_among(sql, {run_id for run_id, _ in starting})
+    counts = tx.rows("SELECT scope, count(*) FROM runs WHERE state = 'queued' GROUP BY scope")
+    by_scope = Counter({name or None: count for name, count in counts})
+    by_scope -= Counter(name or None for run_id, name in found if (run_id, name or None) in starting)
+    if most - by_scope.total() <= (0 if scope is None else by_scope[scope]):
+        raise QueueFull(f"Too many runs are already queued, of {most} at most. Try again later.")
 
 
 async def state(store: Store, run_id: str, scope: str | None) -> State:
@@ -250,7 +253,13 @@ async def cancel(store: Store, run_id: str, scope: str | None) -> bool:
 
 
 async def reopen(
-    store: Store, run_id: str, scope: str | None, options: dict[str, Any] | None = None, *, engine: str | None = None
+    store: Store,
+    run_id: str,
+    scope: str | None,
+    options: dict[str, Any] | None = None,
+    *,
+    engine: str | None = None,
+    most_queued: int | None = None,
 ) -> bool:
     """Queue a failed, cancelled, over-budget or crashed run again, with these options laid over its own.
 
@@ -268,6 +277,8 @@ async def reopen(
             if was_taken_over and not options:
                 return False
             raise RunBusy(f"Run {run_id!r} is running, so there is nothing to resume.")
+        if most_queued is not None and run.state in runs.ENDED:
+            _refuse_if_full(tx, scope, most_queued, ())
         claims.evict_all(tx, run)
         if options:
             stored = _laid_over(stored, options) | {runs.OVERRIDES: _laid_over(stored.get(runs.OVERRIDES, {}), options)}

@@ -116,7 +116,7 @@ class Database:
         if self.location.is_server:
             self.listen_for_changes()
             for number, last_seq in last_seqs.items():
-                self.notices.send(_EVENTS, [number, last_seq])
+                self.notices.send(_EVENTS, [number, last_seq], is_urgent=changes_runs)
             if changes_runs:
                 self.notices.send(_CHANGES, [])
 

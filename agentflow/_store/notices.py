@@ -19,8 +19,8 @@ from typing import Any, Protocol
 from .._concurrency import bridge
 
 SLOW_POLL_SECONDS = 1.0
-GATHER_SECONDS = 0.005
-"""Between two sendings."""
+GATHER_SECONDS, UNHURRIED_SECONDS = 0.005, 0.05
+"""Between two sendings: if one of the notices is urgent, and if none is."""
 MOST_UNSENT = 20_000
 """While the server does not answer, further notices are dropped."""
 PAYLOAD_BYTES = 7900
@@ -64,14 +64,18 @@ class Notices:
         """A byte to it wakes the thread."""
         self._lock = threading.Lock()
         self._unsent: list[tuple[str, Notice]] = []
+        self._gather_seconds = UNHURRIED_SECONDS
         self._thread = threading.Thread(target=self._carry, name="agentflow-store-notices", daemon=True)
 
-    def send(self, topic: str, notice: Notice) -> None:
+    def send(self, topic: str, notice: Notice, *, is_urgent: bool = True) -> None:
         """One process's notices on one topic arrive in order, also at that process itself."""
         with self._lock:
             if len(self._unsent) < MOST_UNSENT:
                 self._unsent.append((topic, notice))
-            if len(self._unsent) == 1:
+            if is_urgent and self._gather_seconds > GATHER_SECONDS:
+                self._gather_seconds = GATHER_SECONDS
+                self._wake()
+            elif len(self._unsent) == 1:
                 self._wake()
 
     def listen(self, topic: str, hearer: Hearer) -> None:
@@ -114,26 +118,27 @@ class Notices:
 
     def _carry_on(self, line: Line, selector: selectors.BaseSelector, bell: socket.socket) -> None:
         topics: set[str] = set()
-        send_at = 0.0
+        sent_at = 0.0
         while self._unsent or not self._is_closing:
             before, topics = topics, set(self.hearers)
             line.listen(topics)
             for topic in topics - before:
                 self.deliver(topic, "[]")
-            if self._unsent and (self._is_closing or time.monotonic() >= send_at):
+            if self._unsent and (self._is_closing or time.monotonic() >= sent_at + self._gather_seconds):
                 line.send(self.take())
-                send_at = time.monotonic() + GATHER_SECONDS
+                sent_at = time.monotonic()
             for topic, payload in line.receive():
                 self.deliver(topic, payload)
             if not self._is_closing:
-                ready = selector.select(send_at - time.monotonic() if self._unsent else SLOW_POLL_SECONDS)
+                pause = sent_at + self._gather_seconds - time.monotonic()
+                ready = selector.select(pause if self._unsent else SLOW_POLL_SECONDS)
                 if any(key.fileobj is bell for key, _ in ready):
                     bell.recv(4096)
 
     def take(self) -> list[Parcel]:
         """All that waits."""
         with self._lock:
-            unsent, self._unsent = self._unsent, []
+            unsent, self._unsent, self._gather_seconds = self._unsent, [], UNHURRIED_SECONDS
         by_topic = defaultdict(list)
         for topic, notice in unsent:
             by_topic[topic].append(json.dumps(notice, separators=(",", ":")))

@@ -78,6 +78,10 @@ class Temporal:
     def _mark(self) -> str:
         return f"temporal:{self._namespace}/{self._task_queue}"
 
+    @property
+    def _most_queued(self) -> int:
+        return self._setup.max_active_runs + self._setup.max_queued_runs
+
     @asynccontextmanager
     async def _serving(self, setup: Setup) -> AsyncIterator[None]:
         if self._is_serving:
@@ -103,10 +107,9 @@ class Temporal:
         return client
 
     async def _start(self, spec: RunSpec, job: Job) -> RunSpec | None:
-        setup = self._setup
         payloads.pack_graph(spec)  # refuses one that is too large
-        most = setup.max_active_runs + setup.max_queued_runs
-        earlier = await control.create(setup.store, with_version(spec, job), engine=self._mark, most_queued=most)
+        store, most = self._setup.store, self._most_queued
+        earlier = await control.create(store, with_version(spec, job), engine=self._mark, most_queued=most)
         if earlier is None:
             async with self._reaching(f"Run {spec.run_id!r} is stored, and starts by itself once Temporal is back."):
                 await self._ensure_workflow(spec.run_id, spec.scope, wake=False)

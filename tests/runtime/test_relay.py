@@ -90,7 +90,7 @@ async def test_notices_fit_and_a_lost_or_repeated_one_leaves_no_hole_and_no_echo
             is_whole = True
         else:
             said += step or "lost"
-            source.put(Token(seq=1, chat_id=1, call_id="c", agent="\U0001f30a" * 190, text=step or "lost"))
+            source.put(Token(seq=1, chat_id=1, call_id="c", agent="\U0001f30a" * 600, text=step or "lost"))
         for _, payload in sender.notices.take():
             assert len(payload.encode()) < 8000
             for _, *fields in json.loads(payload) if step else ():

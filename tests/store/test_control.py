@@ -66,6 +66,18 @@ async def test_a_full_queue_refuses_only_new_runs(store):
             await runtime.start("f", run_id="other")
 
 
+async def test_a_full_queue_refuses_to_resume_a_run(store):
+    async with busy(store, max_queued_runs=1) as runtime:
+        first = await runtime.start("f")
+        await first.cancel()
+        second = await runtime.start("f")
+        with pytest.raises(RunBusy, match="queued"):
+            await first.resume()
+        await second.cancel()
+        await first.resume()
+        assert await first.status() == "running"
+
+
 async def test_a_scope_that_fills_the_queue_leaves_others_their_share(store):
     async def room_for(scope):
         for count in range(10):

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentflow import Budget, BudgetExceeded, ConfigError, RunBusy, Store
+from agentflow import Budget, BudgetExceeded, ConfigError, RunBusy, Store, StoreError
 from agentflow._store import claim_run, control, copy_store, copying, notices, runs
 from agentflow._store import postgres as driver
 from agentflow._store.postgres import locks
@@ -169,14 +169,24 @@ async def test_a_commit_whose_reply_is_lost_counts_once(stores, monkeypatch, arr
     assert (await texts(stores[0]), (await stores[0].load("r")).calls) == (["once"], 1)
 
 
-async def test_a_commit_takes_four_round_trips_at_most(stores, monkeypatch):
+async def test_a_commit_takes_two_round_trips(stores, monkeypatch):
     exchange, trips = Session.exchange, []
     monkeypatch.setattr(Writer, "poll", lambda *_: None)
     async with running(stores[0]) as log:
         monkeypatch.setattr(Session, "exchange", lambda *sent: trips.append(sent) or exchange(*sent))
         log.post(said("one"), charge("a"), said("two"), charge("b"))
         await log.flush()
-        assert 1 <= sum(not session._listens for session, _ in trips) <= 4
+        assert sum(not session._listens for session, _ in trips) == 2
+
+
+async def test_a_statement_that_was_to_be_prepared_after_a_failure_works_later(stores):
+    def write(tx, table):
+        tx.execute(f"INSERT INTO {table} VALUES (?, ?, ?)", "scope", "name", "ids")
+        return tx.value("SELECT ? + 1", 1)
+
+    with pytest.raises(StoreError, match="missing"):
+        await stores[0]._write(lambda tx: write(tx, "missing"))
+    assert [await stores[0]._write(lambda tx: write(tx, "holders")) for _ in range(2)] == [2, 2]
 
 
 async def test_a_process_frozen_inside_a_transaction_is_cut_off(stores, postgres_url, program):

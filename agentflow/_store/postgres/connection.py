@@ -92,6 +92,7 @@ class Connection:
         """`unsure` keeps the value of an attempt whose commit was sent, in case its reply is lost."""
         if self._session is None:
             self._session = Session(self._settings)
+            self._session.prepare_statements()
         tx = LockingTransaction(self._session, locks)
         try:
             if not unsure or tx.value("SELECT number FROM receipts WHERE connection = ?", self._id) != self._writes:

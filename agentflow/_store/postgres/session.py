@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import selectors
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
@@ -18,9 +20,13 @@ from ..transaction import Row
 SILENCE_SECONDS = 9.0
 """A statement fails once the server has given no sign of life for so long."""
 _ASKS_PER_SILENCE = 3
+MOST_PREPARED, LONGEST_PREPARED = 200, 1000
+"""Statements for each connection, and characters for each statement. The server keeps them all in memory."""
 
 Statement = tuple[str, Sequence[Any]]
 """SQL with $1, $2 and so on, and their values."""
+_Signature = tuple[bytes, tuple[int, ...]]
+"""SQL, and the types of its values."""
 
 
 class NoSignOfLife(psycopg.OperationalError):
@@ -28,7 +34,7 @@ class NoSignOfLife(psycopg.OperationalError):
 
 
 class Session:
-    """Nothing is prepared or set beyond a transaction, so a pooler in between does no harm.
+    """Through a pooler, nothing is prepared or set beyond a transaction, so the pooler does no harm.
 
     It uses libpq's pipeline directly. psycopg's own writes to the socket after each statement, which costs as much CPU
     as a round trip, and lets a frozen process keep its locks, since the server does not count that state as idle.
@@ -45,6 +51,15 @@ class Session:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self.fileno(), selectors.EVENT_READ)
         self._unanswered = 0
+        self._prepared: dict[_Signature, bytes] = {}
+        self._numbers = itertools.count()
+        self._awaited: deque[_Signature | None] = deque()
+        """For each result to come, what it has prepared. None for that of a statement."""
+        self._may_prepare = False
+
+    def prepare_statements(self) -> None:
+        """From now on, unless a pooler is in between. Parsing would be half of the server's work for a small commit."""
+        self._may_prepare = self.rows("SELECT pg_backend_pid()") == [(self._wire.backend_pid,)]
 
     @property
     def closed(self) -> bool:
@@ -80,10 +95,10 @@ class Session:
         adapter, wire, commands = self._adapter, self._wire, []
         for sql, values in statements:
             dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
-            commands.append((sql.encode(), dumped, adapter.types, adapter.formats))
+            commands.append((sql.encode(), dumped, tuple(adapter.types or ()), adapter.formats))
         try:
             for command in commands:
-                wire.send_query_params(*command)
+                self._queue(*command)
             wire.pipeline_sync()
             self._unanswered += 1
             while wire.flush():
@@ -91,6 +106,18 @@ class Session:
         except BaseException:
             self.close()
             raise
+
+    def _queue(self, sql: bytes, values: Any, types: tuple[int, ...], formats: Any) -> None:
+        wire, name = self._wire, self._prepared.get((sql, types))
+        if name is None and self._may_prepare and len(self._prepared) < MOST_PREPARED and _is_worth_preparing(sql):
+            name = self._prepared[sql, types] = b"agentflow%d" % next(self._numbers)
+            wire.send_prepare(name, sql, types)
+            self._awaited.append((sql, types))
+        if name is None:
+            wire.send_query_params(sql, values, types, formats)
+        else:
+            wire.send_query_prepared(name, values, formats)
+        self._awaited.append(None)
 
     def notifications(self) -> Iterator[tuple[str, str]]:
         """Those that have arrived, each as its channel and payload."""
@@ -109,7 +136,12 @@ class Session:
                 self._unanswered -= 1
                 return results
             if result is not None:
-                results.append(result)
+                signature = self._awaited.popleft() if self._awaited else None
+                if signature is None:
+                    results.append(result)
+                elif result.status != pq.ExecStatus.COMMAND_OK:
+                    del self._prepared[signature]
+                    results.append(result)
             if self.closed:
                 raise psycopg.OperationalError(wire.get_error_message())
 
@@ -154,6 +186,11 @@ class Session:
                 return not other.rows(is_idle, self._wire.backend_pid)
         except psycopg.Error:
             return False
+
+
+def _is_worth_preparing(sql: bytes) -> bool:
+    """Not a search, whose plan for a table that was small would be kept when it has grown."""
+    return len(sql) <= LONGEST_PREPARED and sql.startswith((b"INSERT", b"SELECT")) and b"WHERE" not in sql
 
 
 class _Probe(Session):
