@@ -5,13 +5,52 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import fields, is_dataclass
+from functools import partial
+from itertools import islice
+from pathlib import PurePath
+from types import FunctionType, MethodType
+from typing import Any
 
-from .._values.results import ChatId
+from pydantic import BaseModel
+
+from .._queue.reach import cells_of
+from .._replay.journal import digest
+from .._values.results import ChatId, ChatResult
 from .flow_calls import Call
 from .lines import Position
 
+_PLAIN = (str, int, float, bool, bytes)
+_MOST_CAPTURED = 200
 _SAME_VALUES = 1
 """The last of a call's `_keys` in which nothing but its position may differ."""
+
+
+def given_to(function: Callable[..., Any]) -> list[str]:
+    """A step has no arguments, so what its function captured stands for them. This is its `Call.given`."""
+    given: list[Any] = []
+    if isinstance(function, partial):
+        given, function = [*function.args, *function.keywords.values()], function.func
+    if isinstance(function, MethodType):
+        given.append(function.__self__)
+    elif isinstance(function, FunctionType):
+        given += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *cells_of(function)]
+    direct = [value for value in given if type(value) in _PLAIN]
+    inside = [value for value in given if type(value) not in _PLAIN]
+    for value in inside:
+        inside.extend(islice(_contents(value), max(0, _MOST_CAPTURED - len(inside))))
+    return [digest(direct), digest([value for value in inside if type(value) in _PLAIN])]
+
+
+def _contents(value: Any) -> list[Any]:
+    if isinstance(value, ChatResult):
+        return [value.summary]  # Its cost differs in a replay.
+    if type(value) in (dict, list, tuple):
+        return list(islice(value.values() if type(value) is dict else value, _MOST_CAPTURED))
+    if isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type)):
+        names = vars(value) if isinstance(value, BaseModel) else [field.name for field in fields(value)]
+        return [getattr(value, name, None) for name in names]
+    return [str(value)] if isinstance(value, PurePath) else []
 
 
 def _keys(call: Call) -> list[Hashable]:

@@ -21,8 +21,32 @@ from .lines import Line, Living, sleep_of, waits_for_a_lock
 PATIENCE_SECONDS = 3.0
 """Only for a thread, or a task that neither sleeps nor waits for a lock. Nothing shows whether that will go on."""
 TICK_SECONDS = 0.02
+ROUNDS_BETWEEN_ANSWERS = 8
+"""Of the event loop. An answer gets through a few levels of `gather` or `wait` in these, before the next one comes."""
+MOST_SPACED_OUT = 64
+"""With more calls open, those rounds would slow a run down."""
 
 ASKED, ENDED = "asked", "ended"
+
+
+class Spacer:
+    """Answers that came at once would reach `asyncio.wait` as one set, in an order that no replay could repeat."""
+
+    def __init__(self, *, is_needed: bool) -> None:
+        self._loop, self._turn, self._is_needed = asyncio.get_running_loop(), asyncio.Lock(), is_needed
+
+    async def wait(self, open_calls: int) -> None:
+        """Until the last answer has arrived."""
+        has_rivals = 1 < open_calls <= MOST_SPACED_OUT or (open_calls == 1 and self._turn.locked())
+        if has_rivals and self._is_needed and asyncio.get_running_loop() is self._loop:
+            await self._turn.acquire()
+            self._count_down(ROUNDS_BETWEEN_ANSWERS)
+
+    def _count_down(self, rounds: int) -> None:
+        if rounds:
+            self._loop.call_soon(self._count_down, rounds - 1)
+        else:
+            self._turn.release()
 
 
 class Order:

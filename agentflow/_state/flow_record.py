@@ -16,7 +16,6 @@ import anyio
 
 from .._concurrency.bridge import on_each_call, while_waiting
 from .._queue.options import MOST_CHATS_BY_DEFAULT
-from .._queue.reach import captured_by
 from .._queue.scheduler import Suspended
 from .._replay.errors import causes_of, recorded, replayed
 from .._replay.journal import digest
@@ -27,8 +26,8 @@ from .._values.results import ChatId, ChatResult
 from . import flow_order
 from .context import ChatContext, current, enclosing_run, here
 from .flow_calls import Call, CallLog, Outline
-from .flow_matching import Edits, Unasked
-from .flow_order import ASKED, ENDED, Order
+from .flow_matching import Edits, Unasked, given_to
+from .flow_order import ASKED, ENDED, Order, Spacer
 from .history import Home
 from .limiter import Limiter
 from .lines import Line, own_line
@@ -38,10 +37,6 @@ T = TypeVar("T")
 
 IDLE_SECONDS = 0.05
 """A flow whose calls all wait for people unwinds after this long. It is replayed when one of them answers."""
-ROUNDS_BETWEEN_ANSWERS = 8
-"""Of the event loop. An answer gets through a few levels of `gather` or `wait` in these, before the next one comes."""
-MOST_SPACED_OUT = 64
-"""With more calls open, those rounds would slow a run down."""
 
 
 class FlowRecord:
@@ -65,7 +60,7 @@ class FlowRecord:
         self._edits = Edits(older if wording and self._run.options.on_change == "raise" else ())
         self._gate = Limiter(max(self._run.options.chat_limit, MOST_CHATS_BY_DEFAULT))
         """Chats wait here before they are built, so that a wide `gather` holds little."""
-        self._last_answer = asyncio.Lock()
+        self._spacer = Spacer(is_needed=self._journal.is_stored)
         self._at_work: dict[anyio.CancelScope, asyncio.AbstractEventLoop] = {}
         self._open = self._busy = 0
         self._failures: list[tuple[Call, BaseException]] = []
@@ -127,7 +122,7 @@ class FlowRecord:
         except asyncio.CancelledError:
             with self._lock:
                 self.order.passed(call, ENDED)
-                if call.ended is None and not self._has_ended:
+                if call.ended is None:
                     self._cancelled.append((call, round(time.monotonic() - self._began, 2) or 0.01))
             raise
         finally:
@@ -143,7 +138,7 @@ class FlowRecord:
         key = digest([text, request])
         wanted = Call(f"({key})", key, text, is_chat=False, shape=text)
         if step is not None and self._journal.is_stored:
-            wanted.given = [digest(part) for part in captured_by(step)]
+            wanted.given = given_to(step)
         call, line = await self.ask(wanted)
 
         async def as_a_step() -> T:
@@ -234,28 +229,15 @@ class FlowRecord:
             self._run.halt(error)
             raise
         except Exception as error:
-            await self._space_out()
+            await self._spacer.wait(self._open)
             self._end(call, None, error)
             raise
-        if self._open > 1 or self._last_answer.locked():
-            await self._space_out()
+        await self._spacer.wait(self._open)
         if isinstance(value, ChatResult):
             self._end(call, value.summary, value.error)
         else:
             self._end(call, value, None)
         return value
-
-    async def _space_out(self) -> None:
-        """Answers that came at once would reach `asyncio.wait` as one set, in an order that no replay could repeat."""
-        if self._journal.is_stored and self._open <= MOST_SPACED_OUT and asyncio.get_running_loop() is self._loop:
-            await self._last_answer.acquire()
-            self._count_down(ROUNDS_BETWEEN_ANSWERS)
-
-    def _count_down(self, rounds: int) -> None:
-        if rounds:
-            self._loop.call_soon(self._count_down, rounds - 1)
-        else:
-            self._last_answer.release()
 
     def _end(self, call: Call, value: object, error: BaseException | None) -> None:
         answer = digest(value) if self._journal.is_stored else None
