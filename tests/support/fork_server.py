@@ -21,10 +21,14 @@ CORE = ("_run", "_group", "_models", "_http", "_store", "_tools", "_executors", 
 
 def import_the_core():
     for name in CORE:
-        package = importlib.import_module(f"agentflow.{name}")
-        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if "postgres" not in module.name:
-                importlib.import_module(module.name)
+        import_whole(f"agentflow.{name}")
+
+
+def import_whole(name):
+    package = importlib.import_module(name)
+    for module in pkgutil.iter_modules(getattr(package, "__path__", ()), f"{name}."):
+        if "postgres" not in module.name:
+            import_whole(module.name)
 
 
 def do_first_uses():
