@@ -7,13 +7,16 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import genai_prices
 import pytest
+from genai_prices.data_snapshot import get_snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentflow import Budget, BudgetExceeded
+from agentflow import Budget, BudgetExceeded, Usage
 from agentflow._executors.folders import BadFileName, inside, save
 from agentflow._group.auto_speaker import mentions
+from agentflow._models import prices
 from agentflow._queue.output_type import output_type_for
 from agentflow._store import limits
 from agentflow._values.budget import Quote, Spend, admit
@@ -120,3 +123,33 @@ def test_an_accepted_name_stays_below_the_folder(name):
 @given(st.lists(st.text()))
 def test_a_quoted_command_is_its_words(arguments):
     assert address_of(shlex.join(["run", *arguments]), {}, {}, None).words == ["run", *arguments]
+
+
+SOLD = [
+    (seller.id, model)
+    for seller in get_snapshot().providers
+    if seller.id in ("openai", "anthropic", "google", "deepseek", "groq", "mistral")
+    for model in seller.models
+    if model.prices
+]
+
+
+@pytest.mark.parametrize(("scale", "tier"), [(1, None), (300, None), (300, "priority")])
+def test_costs_agree_with_the_library_for_every_model_of_the_big_vendors(scale, tier):
+    counts = {"input": 1000, "output": 200, "cache_read": 300, "cache_write": 100, "output_reasoning": 50}
+    counts = {f"{name}_tokens": count * scale for name, count in counts.items()}
+    ours = Usage("", counts["input_tokens"], counts["output_tokens"], 0, *list(counts.values())[2:])
+    context = {"service_tier": tier} if tier else None
+    sellers = {seller.id: seller for seller in get_snapshot().providers}
+    assert len(SOLD) > 100
+    for seller, model in SOLD:
+        theirs = model.calc_price(genai_prices.Usage(**counts), sellers[seller], price_context=context).total_price
+        assert prices._ListedPrice(model, context).cost(ours) == pytest.approx(float(theirs)), model.id
+
+
+@given(st.sampled_from(SOLD), st.lists(st.integers(0, 150_000), min_size=6, max_size=6))
+def test_the_ceiling_is_never_below_the_cost(sold, counts):
+    fresh, read, written, spoken, reasoning, slack = counts
+    usage = Usage("", fresh + read + written, spoken + reasoning, 0, read, written, reasoning)
+    price = prices._ListedPrice(sold[1])
+    assert price.cost(usage) <= price.ceiling(usage.prompt_tokens + slack, usage.completion_tokens) + 1e-9

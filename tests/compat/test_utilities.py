@@ -3,7 +3,7 @@ import tiktoken
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentflow._models import tokens
+from agentflow.agentchat.contrib.capabilities.transforms import MessageTokenLimiter
 from agentflow.formatting_utils import colored
 from agentflow.graph_utils import check_graph_validity, has_self_loops, invert_disallowed_to_allowed
 from agentflow.token_count_utils import count_token, get_max_token_limit, num_tokens_from_functions, token_left
@@ -11,9 +11,9 @@ from agentflow.token_count_utils import count_token, get_max_token_limit, num_to
 
 @given(st.text(), st.integers(0, 20))
 def test_a_cut_text_is_a_start_that_fits(text, limit):
-    start = tokens.first_tokens(text, limit, "any")
+    start = first_tokens(text, limit, "any")
     assert text.startswith(start)
-    assert tokens.count_tokens(start, "any") == min(limit, tokens.count_tokens(text, "any"))
+    assert count_token(start, "any") == min(limit, count_token(text, "any"))
 
 
 def test_tiktoken_is_asked_only_for_a_vocabulary_on_disk(monkeypatch, tmp_path, caplog):
@@ -25,7 +25,7 @@ def test_tiktoken_is_asked_only_for_a_vocabulary_on_disk(monkeypatch, tmp_path, 
     assert "estimates" in caplog.text
     (tmp_path / "9b5ad71b2ce5302211f9c61530b329a4922fc6a4").touch()
     assert count_token("hello world", "unknown-model") == 11
-    assert tokens.first_tokens("aé", 2, "unknown-model") == "a"
+    assert first_tokens("aé", 2, "unknown-model") == "a"
 
 
 def test_counts_of_messages_and_functions():
@@ -55,3 +55,8 @@ def test_colour_is_for_terminals(monkeypatch):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     assert colored("x", "red") == "x"
     assert colored("x", "red", "on_white", ["bold"], force_color=True) == "\033[1m\033[107m\033[31mx\033[0m"
+
+
+def first_tokens(text, limit, model):
+    [message] = MessageTokenLimiter(max_tokens_per_message=limit, model=model).apply_transform([{"content": text}])
+    return message["content"]
