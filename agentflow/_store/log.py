@@ -239,7 +239,7 @@ class Log:
 
     @property
     def is_shared(self) -> bool:
-        return self._database.writer.has_company
+        return self._claim.chat != WHOLE_RUN or self._database.writer.has_company
 
     async def take_turns(
         self, limit: str, wanted: Sequence[tuple[float, float]], correction: float
