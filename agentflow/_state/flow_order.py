@@ -104,10 +104,13 @@ class Order:
     async def watch(self, is_busy: Callable[[], bool]) -> None:
         """Until cancelled, notice that the call which is due cannot come while the others wait for it."""
         while self.ahead:
+            left = len(self.ahead)
             await anyio.sleep(TICK_SECONDS)
+            if len(self.ahead) < left or is_busy():
+                continue  # A look walks all the flow's tasks.
             with self._lock:
                 self._waiting = {call: waiter for call, waiter in self._waiting.items() if not waiter[1].cancelled()}
-                if self.ahead and self._waiting and not is_busy():
+                if self.ahead and self._waiting:
                     self._look(*next(iter(self.ahead)))
 
     def _look(self, due: Call, what: str) -> None:
@@ -121,6 +124,7 @@ class Order:
         self._ticks += 1
         locked_out = {line for line, task in living.items() if line not in held and waits_for_a_lock(task)}
         is_all_waiting = held.union(locked_out, (line.parent for line in living)).issuperset(living)
+        # The first look may come between two steps of a task, so it proves nothing.
         is_known = what == ASKED and self._ticks > 1
         is_deadlock = is_known and is_all_waiting and due.made_by != "other" and locked_out.issuperset(owners)
         # A timeout that once cancelled a call is to strike again.
