@@ -215,14 +215,15 @@ async def test_middleware_changes_answers_or_refuses_a_tool_call(cls, action, sa
     assert results[0].summary.startswith(said) and kinds == ["model", "tool", "model"]
 
 
+def adding(text):
+    async def add(call, proceed):
+        call.messages[-1]["content"] += text
+        return await proceed(call)
+
+    return add
+
+
 async def test_middleware_changes_a_copy_of_the_messages_and_the_first_is_outermost():
-    def adding(text):
-        async def add(call, proceed):
-            call.messages[-1]["content"] += text
-            return await proceed(call)
-
-        return add
-
     bot = own(lambda request: request.messages[-1]["content"])
     results = await agentflow.a_initiate_chats(chats(bot), middleware=[adding(" 1"), adding(" 2")])
     assert [message["content"] for message in results[0].chat_history] == ["hi", "hi 1 2"]
@@ -384,13 +385,6 @@ def test_faulty_middleware_is_named(layer, fault):
 
 
 async def test_middleware_covers_a_run_that_is_started_inside_its_own():
-    def adding(text):
-        async def add(call, proceed):
-            call.messages[-1]["content"] += text
-            return await proceed(call)
-
-        return add
-
     bot, outer = own(lambda request: request.messages[-1]["content"]), adding(" outer")
     inner = [{"budget": Budget(calls=1)}, {"middleware": [adding(" inner")]}, {"middleware": [outer]}]
 
