@@ -124,6 +124,7 @@ class Options:
             "on_error": self.on_error,
             "on_change": self.on_change,
             **({"batch_api": True} if self.batch_api else {}),
+            **({"has_middleware": True} if self.middleware else {}),
             **({"reuse": self.reuse} if self.reuse else {}),
         }
 

@@ -81,6 +81,7 @@ async def _begin(
             await log.wait_for_turn()
         if log.earlier is not None:
             if run.host is None:  # A Runtime has worked out the run's caps already.
+                _refuse_to_lose_middleware(run, log, log.earlier)
                 _keep_stored_caps(run, log.earlier)
                 await _keep_batch_api(run, log, log.earlier)
                 spec = replace(spec, options=run.options.stored())
@@ -105,6 +106,17 @@ async def _begin(
             await log.release("cancelled" if is_cancelled else None)
         raise
     return plan
+
+
+def _refuse_to_lose_middleware(run: Run, log: RunLog, earlier: RunSpec) -> None:
+    """A store cannot hold it, and it may be what keeps private text out of the requests."""
+    is_lost = earlier.options.get("has_middleware") and not run.options.middleware
+    has_work_left = log.earlier_status != "done" or earlier.mode == "batch"
+    if is_lost and has_work_left and run.options.on_change == "raise":
+        raise RunChanged(
+            f"Run {run.id!r} began with `middleware`. Pass it again, or pass on_change='keep' to go on without it.",
+            field="middleware",
+        )
 
 
 def _keep_stored_caps(run: Run, earlier: RunSpec) -> None:

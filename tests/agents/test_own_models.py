@@ -242,6 +242,20 @@ async def test_middleware_answers_for_a_model_and_sees_no_replay(tmp_path):
         assert (results[0].summary, seen) == ("canned", [("bot", 0)])
 
 
+async def test_a_run_does_not_resume_without_its_middleware_unless_told_to(tmp_path):
+    queue = chats(own(lambda request: request.messages[-1]["content"]))
+    where = {"store": tmp_path / "r.db", "run_id": "r"}
+
+    async def fail(call, proceed):
+        raise OSError("down")
+
+    with pytest.raises(OSError, match="down"):
+        await agentflow.a_initiate_chats(queue, middleware=[fail], **where)
+    with pytest.raises(agentflow.RunChanged, match="began with `middleware`"):
+        await agentflow.a_initiate_chats(queue, **where)
+    assert (await agentflow.a_initiate_chats(queue, on_change="keep", **where))[0].summary == "hi"
+
+
 async def test_a_runtime_takes_middleware(tmp_path):
     kinds = []
 
