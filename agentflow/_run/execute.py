@@ -232,7 +232,8 @@ class Execution:
         if run.host is None or run.log is None:
             await self.scheduler.run()
         else:
-            await take_turn(is_starting=run.is_starting)
+            if self._plan.flow is None:  # A flow has no plan whose making could have used up its turn.
+                await take_turn(is_starting=run.is_starting)
             while questions := await self._pass_with_questions(run.log):
                 if await run.log.park(questions):
                     self._error = Suspended(questions)
@@ -244,6 +245,9 @@ class Execution:
 
     async def _pass_with_questions(self, log: RunLog) -> set[str]:
         run = self._run
+        if self._plan.flow is not None:  # It has a waiting room of its own.
+            await self.scheduler.run()
+            return self.scheduler.open_questions
         run.room = WaitingRoom(log, self.scheduler, lambda: run.stays_in_memory or run.has_tools_in_flight)
         async with anyio.create_task_group() as group:
             group.start_soon(self._holding_errors, run.room.watch, group.cancel_scope)

@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from .._chat.callbacks import call_user
 from .._chat.state import check_state
+from .._concurrency.bridge import call
 from .._queue.entry import Entry
 from .._queue.options import OnError, Options
 from .._queue.plan import Plan, check_models
@@ -92,14 +93,18 @@ class FlowPass(QueuePass):
         token = running_flow.set(record)
         value, error = None, None
         async with anyio.create_task_group() as group:
-            group.start_soon(record.watch)
+            if record.order.ahead:
+                group.start_soon(record.watch)
             if run.host is not None and run.log is not None:
                 run.room = WaitingRoom(run.log, record, lambda: run.stays_in_memory or run.has_tools_in_flight)
                 group.start_soon(_watch, run, run.room)
             try:
                 begin_lines(record.order.living if record.order.ahead else None)
                 with record.scope:
-                    value = await call_user(flow.function, **flow.arguments(run.options.inputs))
+                    # A new run has posted nothing that the function could act on, so it need not wait for a commit.
+                    start = call if run.is_new and run.host is not None else call_user
+                    watch_new_threads()
+                    value = await start(flow.function, **flow.arguments(run.options.inputs))
             except BaseException as raised:  # The task group would wrap it in an exception group.
                 error = raised
             running_flow.reset(token)

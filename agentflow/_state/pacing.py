@@ -3,8 +3,8 @@
 A loop runs all that is ready before it looks at its sockets again, so 500 runs with a few milliseconds of work each
 would hold up a health check for seconds. Runs take turns instead, for a short slice of each pass of the loop.
 
-A run needs several turns before its first token, so runs that are starting have a queue of their own. The two queues
-are served alternately, and neither can hold the other up.
+A run needs several turns before its first token, so runs that are starting have a queue of their own. Each pass serves
+both queues, and neither can hold the other up.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from .._concurrency.loop_resources import loop_resources
 
 SLICE_SECONDS = 0.002
 MOST_AT_ONCE = 16
+STARTING_AT_ONCE = 6
 
 
 async def take_turn(*, is_starting: bool = False) -> None:
@@ -31,7 +32,6 @@ class _Pacer:
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._starting: deque[asyncio.Future[None]] = deque()
-        self._queues = deque([self._starting, self._waiting])
         self._is_pacing = False
         self._slice_ends = 0.0
         self._at_once = 1
@@ -54,14 +54,17 @@ class _Pacer:
     def _close_slice(self) -> None:
         had_time_left = perf_counter() < self._slice_ends
         self._at_once = min(self._at_once + 1, MOST_AT_ONCE) if had_time_left else max(self._at_once // 2, 1)
-        waiting = len(self._starting) + len(self._waiting)
-        self._slice_ends, self._is_pacing = 0.0, waiting > 0
-        if waiting:
+        self._slice_ends, self._is_pacing = 0.0, bool(self._starting or self._waiting)
+        if self._is_pacing:
+            _wake(self._starting, STARTING_AT_ONCE)
             # Callbacks run in the order of their scheduling, so these tasks run between the two.
             self._loop.call_soon(self._open_slice)
-            for _ in range(min(self._at_once, waiting)):
-                turn = (self._queues[0] or self._queues[1]).popleft()
-                self._queues.rotate()
-                if not turn.done():
-                    turn.set_result(None)
+            _wake(self._waiting, self._at_once)
             self._loop.call_soon(self._close_slice)
+
+
+def _wake(queue: deque[asyncio.Future[None]], count: int) -> None:
+    for _ in range(min(count, len(queue))):
+        turn = queue.popleft()
+        if not turn.done():
+            turn.set_result(None)

@@ -22,6 +22,7 @@ from ._turn import TOOL_FAILED, ToolCall, Writer
 
 Content = str | list[Any]
 Parts = list[dict[str, Any]]
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 _DONE = "data: [DONE]\n\n"
 
 
@@ -38,7 +39,7 @@ class Response:
 
 
 def _frame(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"data: {_encode(data)}\n\n"
 
 
 def _content(given: str | Parts | None) -> Content:
@@ -381,7 +382,8 @@ class AiSdkWriter(Writer):
             self._chunk("finish-step")
 
     def text(self, text_id: str, piece: str) -> None:
-        self._chunk("text-delta", id=text_id, delta=piece)
+        # It is the commonest frame, and two strings are encoded several times as fast as a dict.
+        self.frames.append(f'data: {{"type":"text-delta","id":{_encode(text_id)},"delta":{_encode(piece)}}}\n\n')
 
     def close_text(self, text_id: str) -> None:
         self._chunk("text-end", id=text_id)

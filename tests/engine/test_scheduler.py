@@ -265,3 +265,17 @@ async def test_busy_runs_take_turns_and_leave_each_pass_of_the_loop_short(monkey
     assert max(later - earlier for earlier, later in itertools.pairwise(seen)) <= 10 + pacing.MOST_AT_ONCE
     assert len(steps) == 99 * 50
     assert len(set(steps[:1200])) == 99
+
+
+async def test_a_run_that_starts_does_not_queue_behind_those_that_stream(monkeypatch):
+    steps = []
+    monkeypatch.setattr(pacing, "perf_counter", lambda: len(steps) * pacing.SLICE_SECONDS)
+
+    async def run(name, turns):
+        for _ in range(turns):
+            await pacing.take_turn(is_starting=name == "new")
+            steps.append(name)
+
+    async with loop_resources():
+        await asyncio.gather(*(run("old", 1) for _ in range(200)), run("new", 5))
+    assert steps[:30].count("new") == 5
