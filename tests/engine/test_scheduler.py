@@ -267,6 +267,7 @@ async def test_busy_runs_take_turns_and_leave_each_pass_of_the_loop_short(monkey
     assert len(set(steps[:1200])) == 99
 
 
+@pytest.mark.anyio
 async def test_a_run_that_starts_does_not_queue_behind_those_that_stream(monkeypatch):
     steps = []
     monkeypatch.setattr(pacing, "perf_counter", lambda: len(steps) * pacing.SLICE_SECONDS)
