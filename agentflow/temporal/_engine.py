@@ -151,10 +151,11 @@ class Temporal:
     async def _end_earlier_workflows(self) -> None:
         """Those of an earlier release cannot be replayed. Their runs go on from the store, in new workflows."""
         query = f"WorkflowType = '{payloads.EARLIER_WORKFLOW}' AND ExecutionStatus = 'Running'"
-        async with self._reaching("Runs of an earlier release go on once Temporal is back."):
+        # A server may refuse to list workflows and still start them. What is missed now, the next look finds.
+        with suppress(RPCError), anyio.move_on_after(PATIENCE_SECONDS):
             async for found in self._client.list_workflows(query):
                 if found.task_queue == self._task_queue:
-                    with suppress(RPCError):  # Another worker was quicker, or the next look finds it again.
+                    with suppress(RPCError):  # Another worker was quicker.
                         await self._client.get_workflow_handle(found.id, run_id=found.run_id).terminate()
 
     @asynccontextmanager

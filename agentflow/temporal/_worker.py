@@ -6,7 +6,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from datetime import timedelta
 
 import anyio
@@ -23,7 +23,7 @@ from .._runtime.runtime import Runtime
 from .._store import control, shared
 from .._store.notices import Watch
 from .._values.errors import ConfigError
-from ._engine import Temporal, TemporalUnavailable
+from ._engine import Temporal
 from ._plans import Plans
 from ._shares import Shares
 from ._slots import Slots
@@ -54,6 +54,7 @@ async def working(runtime: Runtime, max_chats: int | None = None) -> AsyncIterat
     """Work for an open runtime, and drain on leaving. The task ends early only if the worker has failed."""
     engine, setup = engine_of(runtime), runtime._setup
     await shared.adopt(setup.store, engine._mark, setup.flows.names)
+    await engine._end_earlier_workflows()
     plans, watch = Plans(setup), await control.watch(setup.store)
     slots, others = Slots(max_chats or Options().chat_limit), FixedSizeSlotSupplier(OTHER_TASKS_AT_ONCE)
     shares, steps = Shares(setup, engine, plans, slots), Steps(setup.store, plans, engine._mark)
@@ -125,8 +126,7 @@ class _Scanner:
         await shared.adopt(self._store, self._engine._mark, self._shares.setup.flows.names)
         idle = await shared.idle(self._store, self._engine._mark, IDLE_SECONDS)
         if idle or self._nudge_at:
-            with suppress(TemporalUnavailable):  # A server may refuse to list workflows, and still start them.
-                await self._engine._end_earlier_workflows()
+            await self._engine._end_earlier_workflows()
         for key in idle:
             await self._engine._nudge(*key, wake=False)
 
