@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from .._values.errors import ConfigError
 from .._values.records import FLOW_ID
 from .._values.results import RunStatus
+from .._values.rows import StoredRow
 from . import reports, rows, runs, texts
 from .codec import loads
 from .runs import Run
@@ -63,12 +64,14 @@ class Comparison:
     only_after: list[int | str]
 
 
-def compare(tx: Transaction, before: Run, after: Run) -> Comparison:
+def compare(
+    tx: Transaction, before: Run, after: Run, rows_of: Callable[[Transaction, Run], list[StoredRow]] = rows.read
+) -> Comparison:
     is_batch = {runs.spec_of(tx, run).mode == "batch" for run in (before, after)}
     if len(is_batch) > 1:
         raise ConfigError(f"Only one of the runs {before.run_id!r} and {after.run_id!r} is a batch.")
     unit: Literal["row", "chat"] = "row" if True in is_batch else "chat"
-    old, new = (_rows(tx, run) if unit == "row" else _chats(tx, run) for run in (before, after))
+    old, new = (_rows(rows_of(tx, run)) if unit == "row" else _chats(tx, run) for run in (before, after))
     both = [Difference(key, list(_changes(old[key], new[key]))) for key in new if key in old]
     changed = [difference for difference in both if difference.changes]
     return Comparison(
@@ -82,11 +85,11 @@ def compare(tx: Transaction, before: Run, after: Run) -> Comparison:
     )
 
 
-def _rows(tx: Transaction, run: Run) -> dict[int | str, dict[str, Any]]:
+def _rows(stored: list[StoredRow]) -> dict[int | str, dict[str, Any]]:
     # A key is text here, since a CSV gives "7" where JSON gives 7.
     return {
         str(row.key): {"status": row.status, "error": row.error, "inputs": row.inputs, "value": row.value}
-        for row in rows.read(tx, run)
+        for row in stored
     }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple, cast
 
@@ -184,13 +184,17 @@ def spec_of(tx: Transaction, run: Run) -> RunSpec:
 def added_chats(tx: Transaction, run: Run) -> dict[ChatId, AddedChat]:
     """The chats that were made while the run was at work, in that order."""
     added: dict[ChatId, AddedChat] = {}
-    sql = "SELECT seq, chat, type, data FROM events WHERE run = ? AND type = 'graph_changed' ORDER BY seq"
-    for row in texts.select(tx, sql, run.number):
-        change = cast(GraphChanged, event_from(run.run_id, *row))
+    for change in graph_changes(tx, run):
         for chat_id in change.removed:
             added.pop(chat_id, None)
         added.update((chat.chat_id, chat) for chat in change.added)
     return added
+
+
+def graph_changes(tx: Transaction, run: Run, after: int = 0) -> Iterator[GraphChanged]:
+    sql = "SELECT seq, chat, type, data FROM events WHERE run = ? AND seq > ? AND type = 'graph_changed' ORDER BY seq"
+    for row in texts.select(tx, sql, run.number, after):
+        yield cast(GraphChanged, event_from(run.run_id, *row))
 
 
 def graph_of(tx: Transaction, run: Run, spec: RunSpec) -> dict[ChatId, AddedChat]:

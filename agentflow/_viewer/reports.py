@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from difflib import SequenceMatcher
@@ -12,16 +12,17 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import Request
 
-from .._store import LedgerLine, Store, reports, rows, runs, sessions
+from .._store import LedgerLine, Store, reports, runs, sessions
 from .._store.codec import chat_key, is_name
 from .._store.comparison import Change
 from .._store.reports import AnyScope, Filter
 from .._store.search import runs_named, search
 from .._store.transaction import Transaction
 from .._values.errors import RunNotFound
-from .._values.rows import StoredRow, row_prefix
+from .._values.rows import StoredRow
 from . import shapes
 from .access import Refused
+from .batches import Batches, Table, outputs_of, text_of
 from .shapes import Shape
 
 PAGE = 50
@@ -74,6 +75,7 @@ class Reports:
     def __init__(self, store: Store, scope: str | None) -> None:
         self._store = store
         self._scope: AnyScope = ... if scope is None else scope
+        self._batches = Batches()
         self.reads = (self.search, self.session, self.batch, self.comparison, self.spending)
 
     def _query(self, request: Request, kind: type[Query]) -> Query:
@@ -103,11 +105,18 @@ class Reports:
 
     async def batch(self, request: Request) -> Shape:
         query = self._query(request, _Batch)
-        return await self._store._read(lambda tx: _batch(tx, query))
+        self._batches.keep()
+        return await self._store._read(
+            lambda tx: _batch(self._batches.table(tx, runs.get(tx, query.id, query.scope)), query)
+        )
 
     async def comparison(self, request: Request) -> Shape:
         query = self._query(request, _Comparison)
-        found = await self._store.compare(query.id, query.other, scope=query.scope)
+        self._batches.keep()
+        ids = (query.id, query.other)
+        found = await self._store._read(
+            lambda tx: self._batches.comparison(tx, *(runs.get(tx, run_id, query.scope) for run_id in ids))
+        )
         changed = [
             {"name": str(one.key), "chat": chat_key(one.key), "changes": [_change(change) for change in one.changes]}
             for one in found.changed[query.start : query.start + PAGE]
@@ -161,38 +170,34 @@ def _session(tx: Transaction, query: _Session) -> Shape:
     }
 
 
-def _batch(tx: Transaction, query: _Batch) -> Shape:
-    run = runs.get(tx, query.id, query.scope)
-    if runs.spec_of(tx, run).mode != "batch":
-        raise RunNotFound(f"The run {query.id!r:.80} is not a batch.")
-    every = rows.read(tx, run)
-    chosen = [row for row in every if query.show in (None, row.status) and _holds(row, query.q.lower())]
-    chosen = [row for row in chosen if query.key in (None, str(row.key))]
+def _batch(table: Table, query: _Batch) -> Shape:
+    chosen = [row for row in table.holding(query.q) if query.show in (None, row.status)]
+    if query.key is not None:
+        chosen = [row for row in chosen if str(row.key) == query.key]
     if query.sort != "position":
         chosen.sort(key=_paid if query.sort == "usd" else lambda row: row.seconds, reverse=True)
     shown = chosen[query.start : query.start + PAGE]
     columns = dict.fromkeys(name for row in shown for name in row.inputs)
     # The column of the rows' keys is shown first, and not again.
     inputs = [name for name in columns if any(str(row.inputs.get(name)) != str(row.key) for row in shown)]
-    outputs = list(dict.fromkeys(name for row in shown for name in _outputs(row)))
-    chats = _first_chats(tx, run)
+    outputs = list(dict.fromkeys(name for row in shown for name in outputs_of(row)))
     return {
-        "run": asdict(reports.summary(tx, run)),
-        "statuses": Counter(row.status for row in every),
+        "run": asdict(table.summary),
+        "statuses": table.statuses,
         "inputs": inputs[:MOST_COLUMNS],
         "outputs": outputs[:MOST_COLUMNS],
         "columns_left_out": len(inputs[MOST_COLUMNS:] + outputs[MOST_COLUMNS:]),
         "rows": [
             {
                 "key": str(row.key),
-                "chat": chats.get(row_prefix(row.key)),
+                "chat": _first_chat(table, row),
                 "status": row.status,
                 "error": row.error,
                 "usd": _paid(row),
                 "unpriced_calls": row.unpriced_calls,
                 "seconds": row.seconds,
-                "inputs": [_text(row.inputs.get(name)) for name in inputs[:MOST_COLUMNS]],
-                "outputs": [_text(_outputs(row).get(name)) for name in outputs[:MOST_COLUMNS]],
+                "inputs": [text_of(row.inputs.get(name)) for name in inputs[:MOST_COLUMNS]],
+                "outputs": [text_of(outputs_of(row).get(name)) for name in outputs[:MOST_COLUMNS]],
             }
             for row in shown
         ],
@@ -200,36 +205,18 @@ def _batch(tx: Transaction, query: _Batch) -> Shape:
     }
 
 
-def _first_chats(tx: Transaction, run: runs.Run) -> dict[str, str]:
-    """The key of each row's first chat, by the row's prefix."""
-    first: dict[str, str] = {}
-    for chat_id in runs.graph_of(tx, run, runs.spec_of(tx, run)):
-        first.setdefault(str(chat_id).partition("/")[0] + "/", chat_key(chat_id))
-    return first
+def _first_chat(table: Table, row: StoredRow) -> str | None:
+    chat_id = table.first_chat(row)
+    return None if chat_id is None else chat_key(chat_id)
 
 
 def _paid(row: StoredRow) -> float:
     return float(row.cost["usage_excluding_cached_inference"]["total_cost"])
 
 
-def _outputs(row: StoredRow) -> Shape:
-    if row.value is None:
-        return {}
-    return row.value if isinstance(row.value, dict) else {"value": row.value}
-
-
-def _holds(row: StoredRow, phrase: str) -> bool:
-    cells = (row.key, row.error, *row.inputs.values(), *_outputs(row).values())
-    return not phrase or any(phrase in _text(cell).lower() for cell in cells)
-
-
-def _text(value: Any) -> str:
-    return "" if value is None else str(shapes.fields({"": value})[0]["text"])
-
-
 def _change(change: Change) -> Shape:
     """Each side is a list of texts, in which those that both have and those that differ alternate."""
-    old, new = _text(change.before), _text(change.after)
+    old, new = text_of(change.before), text_of(change.after)
     if old == new:  # They differ in type alone, as 1 and "1" do.
         old, new = repr(change.before), repr(change.after)
     before, after = (re.findall(r"\w+\s*|\W", text) for text in (old, new))

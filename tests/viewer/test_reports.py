@@ -118,6 +118,45 @@ async def test_the_data_equals_the_ledger_and_keeps_to_the_scope(lab, where, mon
         assert "no session" in (await get("session", status=404, session="\0"))["error"]
 
 
+async def test_a_batchs_pages_follow_every_change_to_its_rows(lab, where):  # noqa: F811
+    writer, editor = lab.bot("writer"), lab.bot("editor")
+
+    @agentflow.flow
+    async def triage(text: str) -> str:
+        if text == "crash":
+            raise ValueError("unreadable ticket")
+        await (editor if text == "edited" else writer).a_ask(text)
+        return text
+
+    async with agentflow.Store(where) as store, client_of(store) as client:
+
+        async def run(run_id, *texts, **options):
+            await agentflow.a_run_batch(triage, [{"text": t} for t in texts], store=store, run_id=run_id, **options)
+
+        async def seen():
+            """Checks that a viewer which has seen the earlier rows shows the same as one that has not."""
+            queries = ["batch?id=b", "batch?id=b&q=EDIT", "batch?id=b&sort=usd", "comparison?id=a&other=b"]
+            pages = [(await client.get(f"/api/{query}")).json() for query in queries]
+            async with client_of(store) as fresh:
+                assert pages == [(await fresh.get(f"/api/{query}")).json() for query in queries]
+            table, found, _, comparison = pages
+            return [row["outputs"][0] for row in table["rows"]], found["paging"]["total"], comparison["same"]
+
+        long = "A long ticket. " * 50
+        await run("a", "one", long, "three")
+        await run("b", "one", "crash")
+        assert await seen() == (["one", ""], 0, 1)
+        await run("b", "one", long, "three")
+        assert await seen() == (["one", long, "three"], 0, 3)
+        await run("b", "edited", long, "three", on_change="rerun")
+        assert await seen() == (["edited", long, "three"], 1, 2)
+        assert "editor" in (await client.get("/api/batch?id=b")).json()["rows"][0]["chat"]
+        await store.delete("b")
+        assert (await client.get("/api/batch?id=b")).status_code == 404
+        await run("b", "other")
+        assert await seen() == (["other"], 0, 0)
+
+
 @pytest.mark.browser
 @pytest.mark.timeout(360)
 async def test_the_pages(lab, where):  # noqa: F811

@@ -24,7 +24,7 @@ export const batch = {
   },
 
   load: ({ id, scope, key, q, show, sort, start }) => request("batch", { id, scope, key, q, show, sort, start }),
-  /** Each request reads all the rows, so a large batch is asked for less often. */
+  /** Finding the rows that changed takes longer in a large batch, so it is asked for less often. */
   refreshAfter: ({ run }) => Math.max(run.status === "running" ? 3000 : 30_000, run.chat_count),
 
   draw({ run, statuses, inputs, outputs, columns_left_out, rows, paging }) {

@@ -1,0 +1,131 @@
+"""The rows of the batches that were last looked at.
+
+A row is stored as JSON, which SQL can neither sort nor compare. So the rows are read once, and later only those that
+have changed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from .._store import reports, rows, runs
+from .._store.comparison import Comparison, compare
+from .._store.transaction import Row, Transaction
+from .._store.views import RunSummary
+from .._values.errors import RunNotFound
+from .._values.results import ChatId
+from .._values.rows import StoredRow, row_prefix
+from . import shapes
+from .shapes import Shape
+
+SECONDS_KEPT = 300
+"""After the last request, so that a large or an erased batch does not stay in memory."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A batch as of one summary, which changes with every write to its run."""
+
+    summary: RunSummary
+    stored: dict[Row, StoredRow] = field(default_factory=dict)
+    chats: dict[str, tuple[ChatId, ...]] = field(default_factory=dict)
+    """By the prefix of their row, in the order in which they were made."""
+
+    @cached_property
+    def rows(self) -> list[StoredRow]:
+        return sorted(self.stored.values(), key=lambda row: row.position)
+
+    @cached_property
+    def statuses(self) -> Counter[str]:
+        return Counter(row.status for row in self.rows)
+
+    def first_chat(self, row: StoredRow) -> ChatId | None:
+        return next(iter(self.chats.get(row_prefix(row.key), ())), None)
+
+    def holding(self, phrase: str) -> list[StoredRow]:
+        if not phrase:
+            return self.rows
+        phrase = phrase.lower()
+        return [row for row, text in zip(self.rows, self._texts, strict=True) if phrase in text]
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        cells = ((row.key, row.error, *row.inputs.values(), *outputs_of(row).values()) for row in self.rows)
+        return ["\0".join(map(text_of, its)).lower() for its in cells]
+
+
+class Batches:
+    """Only the store's reading thread uses what is kept, apart from dropping it."""
+
+    def __init__(self) -> None:
+        self._tables: list[Table] = []
+        """The last two, since a comparison has two sides."""
+        self._compared: dict[tuple[RunSummary, ...], Comparison] = {}
+        self._expiry: asyncio.TimerHandle | None = None
+
+    def table(self, tx: Transaction, run: runs.Run) -> Table:
+        now, kept = reports.summary(tx, run), self._tables
+        table = self._kept_of(now)
+        if table is None and runs.spec_of(tx, run).mode != "batch":
+            raise RunNotFound(f"The run {run.run_id!r:.80} is not a batch.")
+        others = [other for other in kept if other is not table]
+        if table is None or table.summary != now:
+            table = _brought_up_to_date(tx, run, now, table)
+        self._tables = [*others[-1:], table]
+        return table
+
+    def comparison(self, tx: Transaction, before: runs.Run, after: runs.Run) -> Comparison:
+        sides = (reports.summary(tx, before), reports.summary(tx, after))
+        found = self._compared.get(sides)
+        if found is None:
+            found = compare(tx, before, after, rows_of=lambda tx, run: self.table(tx, run).rows)
+            # Other runs may be in a session, where erasing a turn changes them and not their summaries.
+            if found.unit == "row":
+                self._compared = {sides: found}
+        return found
+
+    def keep(self) -> None:
+        """Call it on the event loop, with each request."""
+        if self._expiry is not None:
+            self._expiry.cancel()
+        self._expiry = asyncio.get_running_loop().call_later(SECONDS_KEPT, self._drop)
+
+    def _drop(self) -> None:
+        self._tables, self._compared = [], {}
+
+    def _kept_of(self, now: RunSummary) -> Table | None:
+        """A new run may get the number of one that was deleted, but not its time."""
+        for table in self._tables:
+            if (table.summary.cursor, table.summary.created_at) == (now.cursor, now.created_at):
+                return table
+        return None
+
+
+def _brought_up_to_date(tx: Transaction, run: runs.Run, now: RunSummary, old: Table | None) -> Table:
+    chats = {} if old is None else dict(old.chats)
+    for change in runs.graph_changes(tx, run, after=0 if old is None else old.summary.last_seq):
+        for chat_id in change.removed:
+            prefix = _prefix_of(chat_id)
+            chats[prefix] = tuple(other for other in chats.get(prefix, ()) if other != chat_id)
+        for added in change.added:
+            prefix = _prefix_of(added.chat_id)
+            chats[prefix] = (*chats.get(prefix, ()), added.chat_id)
+    return Table(now, rows.read_again(tx, run, {} if old is None else old.stored), chats)
+
+
+def _prefix_of(chat_id: ChatId) -> str:
+    return str(chat_id).partition("/")[0] + "/"
+
+
+def outputs_of(row: StoredRow) -> Shape:
+    if row.value is None:
+        return {}
+    return row.value if isinstance(row.value, dict) else {"value": row.value}
+
+
+def text_of(value: Any) -> str:
+    return "" if value is None else str(shapes.fields({"": value})[0]["text"])
