@@ -8,8 +8,10 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from .._console.text import counted, dollars, one_line
 from .._queue.batch import Batch, folded, input_names
@@ -24,7 +26,7 @@ from .._values.private_files import DEFAULT_STORE, make_default_folder
 from .._values.rows import RowResult, StoredRow
 from .._values.usage import paid_usd
 from ..agentchat._batch import work_of
-from . import estimates, launch, output, sheets, sources, stores, summaries, values
+from . import estimates, launch, numbers, output, sheets, sources, stores, summaries, values
 from .batch_output import Outcome, OutputFile
 from .exits import Exit, code_for, message_of, report
 
@@ -74,6 +76,8 @@ class _Command:
         if not arguments.all_rows:
             sheets.check_rows_are_data(sheet)
         given = sheet.rows
+        if sheet.separator is not None and isinstance(work, FlowFunction):
+            given = numbers.made_plain(sheet, _numeric_inputs(work))
         if sheet.separator is not None and (optional := {folded(name) for name in names if not names[name]}):
             # A CSV cannot leave a cell out, so an empty one stands for the parameter's default.
             given = [{k: cell for k, cell in row.items() if cell or folded(k) not in optional} for row in given]
@@ -166,6 +170,18 @@ class _Command:
             output.note("To go on, run the same command with a larger budget.")
         elif (error is not None or failed) and not isinstance(error, ConfigError):
             output.note("To do what is left or failed, run the same command again.")
+
+
+def _numeric_inputs(flow: FlowFunction) -> list[str]:
+    def kinds(hint: Any) -> set[Any]:
+        if get_origin(hint) is Annotated:
+            return kinds(get_args(hint)[0])
+        if get_origin(hint) in (Union, UnionType):
+            return {kind for part in get_args(hint) for kind in kinds(part)}
+        return {get_origin(hint) or hint} - {NoneType}
+
+    fields = flow.inputs_model.model_fields.items()
+    return [field.alias or name for name, field in fields if kinds(field.annotation) <= {int, float, Decimal}]
 
 
 def _usd(row: RowResult | StoredRow) -> float | None:

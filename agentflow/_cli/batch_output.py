@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 from .._queue.batch import folded
 from .._store.codec import dumps
 from .._values.errors import ConfigError
+from .numbers import has_decimal_commas
 from .output import replacing
 from .sheets import JSON_LINES, Sheet
 
@@ -24,7 +25,7 @@ _REST = 30
 """After a rewrite it waits this many times as long as that took, so a large file takes a small share of the time."""
 _OURS = ("status", "error", "usd")
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\u200b\ufeff]*[-=+@\uff1d\uff0b\uff0d\uff20]")
-_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
+_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)*")
 
 
 class Outcome(NamedTuple):
@@ -42,6 +43,7 @@ class OutputFile:
         self._path, self._sheet, self._is_queue = path.resolve(), sheet, is_queue
         self._suffix = path.suffix.lower()
         self._is_stale = False
+        self._decimal_mark = "," if has_decimal_commas(sheet) else "."
         if self._suffix not in (".csv", ".tsv", *JSON_LINES):
             raise ConfigError(f"The output's name must end in .csv, .tsv or .jsonl, and {path} does not.")
         if self._path.exists() and (not self._path.is_file() or self._path.samefile(sheet.path)):
@@ -99,7 +101,8 @@ class OutputFile:
             separator = "\t"
         writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL)
         writer.writerow(map(_cell, columns))
-        writer.writerows([_cell(record.get(column)) for column in columns] for record in records)
+        mark = "." if separator == "," else self._decimal_mark
+        writer.writerows([_cell(record.get(column), mark) for column in columns] for record in records)
 
     def _records(self, ended: list[tuple[int, Outcome]]) -> tuple[list[str], Iterator[dict[str, Any]]]:
         """The columns, and each row by them. A name that the input has already gets a prefix."""
@@ -137,8 +140,10 @@ class OutputFile:
         return fields
 
 
-def _cell(value: Any) -> str:
+def _cell(value: Any, decimal_mark: str = ".") -> str:
     """An apostrophe goes before text that a spreadsheet would take for a formula."""
+    if isinstance(value, float):
+        return dumps(value).replace(".", decimal_mark)
     if not isinstance(value, str):
         return "" if value is None else dumps(value)
     return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value

@@ -37,6 +37,8 @@ class Estimate:
         cost = "unknown, since a model has no known price"
         if usd is not None:
             cost = f"about {dollars(usd.expected)} ({dollars(usd.low)} to {dollars(usd.high)})"
+            if self.sampled < self.rows and dollars(usd.low) == dollars(usd.high):
+                cost = f"about {dollars(usd.expected)}, if the other rows are like these"
         return (
             f"Expected for all {counted(self.rows, 'row')}, from a sample of {self.sampled:,}:\n"
             f"  cost: {cost}\n"

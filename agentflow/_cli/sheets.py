@@ -182,7 +182,7 @@ def _no_header(path: Path, tops: dict[str, list[_Record]], needed: Collection[st
     name = missing(likeliest)[0]
     return ConfigError(
         f"In line {line} of {path}: the header has no column {name!r}.{suggestion(name, cells)} "
-        f"Its columns are: {', '.join(cells):.300}."
+        f"Its columns are: {', '.join(filter(str.strip, cells)):.300}."
     )
 
 

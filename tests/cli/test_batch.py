@@ -117,6 +117,48 @@ def test_a_row_of_totals_runs_only_on_request(cli, lab):
     assert [row["id"] for row in written()] == ["1", "2", "Total"]
 
 
+PRICED = """
+import agentflow
+@agentflow.flow
+def label(text: str, price: float | None = None, count: int = 0):
+    return {"said": text, "total": price * count}
+"""
+
+
+@pytest.mark.parametrize(
+    ("rows", "totals"),
+    [
+        ("id;text;price;count\n1;1.000;12,50;1.000\n2;1.000;-1.234,5;1", ["12500,0", "-1234,5"]),
+        ("id;text;price;count\n1;1.000;12.50;1,000\n2;1.000;1.234;1", ["12500.0", "1.234"]),
+        ('id,text,price,count\n1,1.000,1.234,"1,000"', ["1234.0"]),
+    ],
+)
+def test_numbers_are_read_and_written_as_the_spreadsheet_has_them(cli, rows, totals):
+    Path("flow.py").write_text(PRICED)
+    Path("rows.csv").write_text(rows)
+    cli(*COMMAND)
+    with open("out.csv", encoding="utf-8-sig", newline="") as file:
+        found = list(csv.DictReader(file, delimiter=rows[2]))
+    assert [(row["said"], row["total"]) for row in found] == [("1.000", total) for total in totals]
+    assert [row["price"] for row in found] == [line.split(rows[2])[2] for line in rows.splitlines()[1:]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [("1;a;2;1.000", "could have thousands"), ("1;a;2,5;1\n2;b;2.5;1", "another decimal mark than '2,5' in line 2")],
+)
+def test_a_number_that_reads_in_two_ways_is_refused(cli, rows, cause):
+    Path("flow.py").write_text(PRICED)
+    Path("rows.csv").write_text(f"id;text;price;count\n{rows}")
+    assert cause in cli(*COMMAND, code=2).err
+
+
+def test_a_sample_of_like_rows_promises_no_exact_cost(cli):
+    cli.write(FLOW)
+    Path("rows.csv").write_text("id,text\n1,a\n2,b\n3,c")
+    assert "about $0.7200, if the other rows are like these" in cli(*COMMAND, "--sample", "2").out
+
+
 def test_no_text_becomes_a_formula():
     Path("rows.csv").write_text("id\n-5\n")
     file = OutputFile(Path("out.csv"), sheets.read(Path("rows.csv"), ()), is_queue=True)
