@@ -65,7 +65,7 @@ class JsonCache(ABC):
         self.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self  # a copied config still means the same cache
+        return self  # A copied config still means the same cache.
 
     @abstractmethod
     def _read(self, key: str) -> bytes | None: ...

@@ -43,7 +43,8 @@ async def through_cache(
     async def find_or_pay() -> Any:
         nonlocal mine
         entry = await _read(cache, key)
-        if (mine := decode(entry)) is None:
+        mine = decode(entry)
+        if mine is None:
             mine = await compute()
             entry = await _write(cache, key, mine) if keep(mine) else None
         return entry

@@ -54,7 +54,8 @@ class Program:
                 path = f"{node.module}.{alias.name}".removesuffix(".*")
                 name, meaning = alias.asname or alias.name, path
             else:
-                path, root = alias.name, alias.name.partition(".")[0]
+                path = alias.name
+                root = alias.name.partition(".")[0]
                 name, meaning = (alias.asname, path) if alias.asname else (root, root)
             if path.partition(".")[0] == "openai":
                 self.from_openai.add(name)
@@ -67,7 +68,7 @@ class Program:
     def _read_use(self, node: ast.AST) -> Iterator[tuple[int, str]]:
         if not isinstance(node, ast.Name | ast.Attribute):
             return
-        if not isinstance(node.ctx, ast.Load):  # assigning to a name needs only its owner
+        if not isinstance(node.ctx, ast.Load):  # Assigning to a name needs only its owner.
             node = node.value if isinstance(node, ast.Attribute) else ast.Constant(None)
         problem = self._value_of(node)
         if isinstance(problem, _Missing):
@@ -171,7 +172,7 @@ def _rewritten(source: str, nodes: list[ast.AST]) -> str:
         for alias in node.names if isinstance(node, ast.Import) else ():
             if alias.name.partition(".")[0] == OLD:
                 edits.append((position(alias.lineno, alias.col_offset), OLD, NEW))
-                if alias.asname is None:  # the rest of the program goes on saying `autogen.`
+                if alias.asname is None:  # The rest of the program goes on saying `autogen`.
                     binding = f" as {OLD}" if alias.name == OLD else f", {NEW} as {OLD}"
                     edits.append((position(alias.end_lineno, alias.end_col_offset), "", binding))
     for start, old, new in sorted(edits, reverse=True):

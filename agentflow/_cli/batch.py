@@ -51,13 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Before the user's file runs, which may change the folder or the environment.
-    store, rows = stores.chosen(arguments, create=True), arguments.rows.absolute()
+    store = stores.chosen(arguments, create=True)
+    rows = arguments.rows.absolute()
     is_default = stores.address(arguments) == DEFAULT_STORE
     suffix = ".jsonl" if rows.suffix.lower() in sheets.JSON_LINES else ".csv"
     target = (arguments.output or rows.with_suffix(f".out{suffix}")).absolute()
     with output.stdout_reserved(arguments.json):
         command = _Command(arguments, store, sources.load(arguments.source), rows, target)
-        asyncio.run(check(command.job.plan(), command.job.options))  # so that a bad queue makes no store
+        asyncio.run(check(command.job.plan(), command.job.options))  # A bad queue is refused before a store is made.
         if is_default:
             make_default_folder(str(store))
         command.run()

@@ -40,7 +40,9 @@ class OutputFile:
     def __init__(self, path: Path, sheet: Sheet, *, is_queue: bool) -> None:
         self.outcomes: dict[int, Outcome] = {}
         """Of the rows that have ended, by position."""
-        self._path, self._sheet, self._is_queue = path.resolve(), sheet, is_queue
+        self._path = path.resolve()
+        self._sheet = sheet
+        self._is_queue = is_queue
         self._suffix = path.suffix.lower()
         self._is_stale = False
         self._decimal_mark = "," if has_decimal_commas(sheet) else "."
@@ -72,7 +74,8 @@ class OutputFile:
         pause = LEAST_SECONDS_APART
         while not over.wait(pause):
             if self._is_stale:
-                self._is_stale, began = False, time.thread_time()
+                self._is_stale = False
+                began = time.thread_time()
                 with suppress(
                     OSError
                 ):  # A spreadsheet may have it open. The last write reports an error that persists.

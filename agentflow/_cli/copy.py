@@ -19,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    origin, destination = Store(arguments.origin, create=False), Store(arguments.destination)
+    origin = Store(arguments.origin, create=False)
+    destination = Store(arguments.destination)
     count = asyncio.run(copy_store(origin, destination))
     if arguments.json:
         output.write_json({"copied": count, "source": str(origin), "destination": str(destination)})

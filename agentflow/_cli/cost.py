@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     async def ledger(store: Store) -> list[LedgerLine]:
         if run_id is not None:
-            await control.status(store, run_id, scope)  # or a mistyped id would look free
+            await control.status(store, run_id, scope)  # Without this check, a mistyped id would look free.
         scopes = ... if scope is None and run_id is None else scope
         return await store.ledger(by=groups, scope=scopes, run_id=run_id, since=since)
 

@@ -58,11 +58,13 @@ def of_batch(sample: Sequence[RowResult], rows: int, options: Options) -> Estima
     seconds = [row.seconds for row in done]
     work = _total(seconds, rows)
     # The sample shows that the provider takes so many rows at once. It may or may not take as many as we would send.
-    shown, most = min(len(sample), options.chat_limit), min(rows, options.chat_limit)
+    shown = min(len(sample), options.chat_limit)
+    most = min(rows, options.chat_limit)
     if options.batch_api:
         shown = most = min(rows, MOST_ROWS_IN_A_WAVE)
     longest = max(seconds)
-    fastest, slowest = max(work.low / most, longest), max(work.high / shown, longest)
+    fastest = max(work.low / most, longest)
+    slowest = max(work.high / shown, longest)
     return Estimate(rows, len(done), usd, Range(math.sqrt(fastest * slowest), fastest, slowest))
 
 

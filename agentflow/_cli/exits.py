@@ -72,7 +72,7 @@ def read_bytes(path: Path) -> bytes:
 def code_for(error: BaseException) -> int:
     if isinstance(error, ScriptExit):
         return error.code
-    if isinstance(error, ImportError) and _speaks_for_itself(error):  # a missing extra
+    if isinstance(error, ImportError) and _speaks_for_itself(error):  # An extra is not installed.
         return Exit.USAGE
     return next((code for kind, code in _CODES if isinstance(error, kind)), Exit.FAILED)
 

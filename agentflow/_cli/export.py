@@ -27,7 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json and arguments.format not in (None, "json"):
         raise ConfigError(f"Choose --json or --format {arguments.format}.")
     by_name = "md" if file is not None and file.suffix in (".md", ".markdown") and not arguments.json else "json"
-    stored, store = stores.load(arguments), stores.chosen(arguments)
+    stored = stores.load(arguments)
+    store = stores.chosen(arguments)
     if (arguments.format or by_name) == "json":
         text = output.as_json(documents.of_run(stored, store, messages=True))
     else:

@@ -81,7 +81,9 @@ def carry_out_script(arguments: argparse.Namespace, script: Script, options: Opt
     launch = _Launch(arguments, options)
     flow = FlowFunction(script.run)
     flow.is_silent = arguments.quiet
-    stack, refused, is_concluding = ExitStack(), list[float](), threading.Lock()
+    stack = ExitStack()
+    refused = list[float]()
+    is_concluding = threading.Lock()
 
     async def execute_script() -> None:
         try:
@@ -144,7 +146,7 @@ class _Launch:
     async def run(self, source: sources.Source) -> None:
         inputs = source.inputs_from(self._options.inputs)
         if source.function is not None:
-            source.function.arguments(inputs)  # so that bad inputs make no store
+            source.function.arguments(inputs)  # Bad inputs are refused before a store is made.
             source.function.is_silent = self._arguments.quiet
             await self.store_and_execute(
                 Job(source.function, replace(self._options, inputs=inputs), source=source.location)
@@ -152,7 +154,7 @@ class _Launch:
             return
         queue = await source.queue(inputs)
         job = Job(queue, replace(self._options, inputs=inputs, store=self._store), True, not source.is_callable)
-        await check(job.plan(), job.options)  # so that a bad queue makes no store
+        await check(job.plan(), job.options)  # A bad queue is refused before a store is made.
         name = sources.unfilled(queue) if inputs is None else None
         if name:
             output.note(f"agentflow: warning: {{{name}}} is sent as it stands. To fill it, pass --input {name}=VALUE.")
@@ -230,10 +232,10 @@ async def until_terminated(work: Coroutine[Any, Any, None]) -> None:
     def terminate() -> None:
         nonlocal is_terminated
         is_terminated = True
-        asyncio.get_running_loop().remove_signal_handler(signal.SIGTERM)  # a second one kills
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGTERM)  # A second SIGTERM kills the process.
         task.cancel()
 
-    with suppress(NotImplementedError, RuntimeError):  # on Windows, or off the main thread
+    with suppress(NotImplementedError, RuntimeError):  # This fails on Windows, and off the main thread.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminate)
     try:
         await task

@@ -99,7 +99,8 @@ def _is_source_folder(folder: Path) -> bool:
 def _migrate(file: Path) -> _Migration:
     if file.stat().st_size > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
-    data, migration = file.read_bytes(), _Migration()
+    data = file.read_bytes()
+    migration = _Migration()
     if not re.search(rb"autogen|agentflow", data.replace(b"\0", b"")):
         return migration
     if b"\0" in data:
@@ -124,7 +125,8 @@ def _convert_notebook(migration: _Migration, file: Path, text: str) -> str:
         start, position = _span_of(cell.get("source"), text, position)
         if cell.get("cell_type") != "code":
             continue
-        place, source = f"{file}[cell {number}]", "".join(map(str, cell["source"]))
+        place = f"{file}[cell {number}]"
+        source = "".join(map(str, cell["source"]))
         try:
             new = migration.convert(place, source, _without_magics(source))
         except SyntaxError as error:
@@ -133,7 +135,8 @@ def _convert_notebook(migration: _Migration, file: Path, text: str) -> str:
             continue
         if new != source:
             value = _cell_json(text[start:position], cell["source"], new)
-            text, position = text[:start] + value + text[position:], start + len(value)
+            text = text[:start] + value + text[position:]
+            position = start + len(value)
     return text
 
 

@@ -81,7 +81,7 @@ def stdout_reserved(is_wanted: bool = True) -> Iterator[None]:
         flush()
         os.dup2(kept, 1)
         os.close(kept)
-        atexit.register(os.dup2, 2, 1)  # it runs before the exit handlers of the user's code
+        atexit.register(os.dup2, 2, 1)  # It runs before the exit handlers of the user's code.
 
 
 @contextmanager

@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         output.write(f"The flow {source.function} makes its chats as it runs. `agentflow plan --run RUN` draws them.")
     try:
         check_models(plan)
-    except ConfigError as error:  # a queue is often drawn where its keys are not
+    except ConfigError as error:  # A queue is often drawn on a machine that lacks its API keys.
         output.note(f"agentflow: warning: it cannot run here as it is. {error}")
     return Exit.DONE
 
@@ -98,7 +98,8 @@ def _steps(graph: Graph) -> list[int]:
 
 
 def _text(drawing: _Drawing) -> str:
-    steps, chats = _steps(drawing.graph), drawing.chats
+    steps = _steps(drawing.graph)
+    chats = drawing.chats
     by_step: list[list[str]] = [[] for _ in range(max(steps, default=0))]
     for step, chat in zip(steps, chats, strict=True):
         line = f"{chat.chat_id} ({chat.sender} to {chat.recipient})"

@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    scope, statuses = ... if arguments.scope is None else arguments.scope, arguments.status or ["done"]
+    scope = ... if arguments.scope is None else arguments.scope
+    statuses = arguments.status or ["done"]
     count = stores.consult(
         arguments, lambda store: store.prune(older_than=arguments.older_than, status=statuses, scope=scope), unused=0
     )

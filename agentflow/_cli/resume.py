@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    stored, store = stores.load(arguments), stores.chosen(arguments)
+    stored = stores.load(arguments)
+    store = stores.chosen(arguments)
     spec = stored.spec
     options = Options(
         inputs=spec.inputs,
@@ -48,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
             error = f"{ToolInDoubt.__name__}: give each call's --result, or --retry it."
             output.write_json(documents.of_run(stored, store) | {"error": error})
         return Exit.NEEDS_A_PERSON
-    if (source := _source(arguments, stored)) is not None:
+    source = _source(arguments, stored)
+    if source is not None:
         file, name = sources.split(source)
         if name == MAIN:
             script = Script.stored(file, spec.inputs, has_moved=arguments.source is not None)

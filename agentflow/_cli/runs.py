@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    scope, limit = ... if arguments.scope is None else arguments.scope, arguments.limit
+    scope = ... if arguments.scope is None else arguments.scope
+    limit = arguments.limit
     found: list[RunSummary] = stores.consult(
         arguments,
         lambda store: store.runs(status=arguments.status, scope=scope, limit=limit + 1, before=arguments.before),

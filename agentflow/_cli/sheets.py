@@ -150,7 +150,8 @@ def _csv(path: Path, text: str, needed: Collection[str]) -> Sheet:
 
 def _records(text: str, separator: str, **dialect: Any) -> Iterator[_Record]:
     """The records that are not empty. An error's argument is the line that the faulty record begins on."""
-    reader, line = csv.reader(io.StringIO(text), delimiter=separator, **dialect), 1
+    reader = csv.reader(io.StringIO(text), delimiter=separator, **dialect)
+    line = 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
@@ -187,7 +188,8 @@ def _no_header(path: Path, tops: dict[str, list[_Record]], needed: Collection[st
 
 
 def _table(path: Path, text: str, separator: str, header: _Record) -> Sheet:
-    sheet, names = Sheet(path, separator), list[str]()
+    sheet = Sheet(path, separator)
+    names = list[str]()
     is_spaced = len(header[1]) > 1 and all(cell.startswith(" ") for cell in header[1][1:])
     try:
         for line, cells in _records(text, separator, strict=True, skipinitialspace=is_spaced):
@@ -204,7 +206,8 @@ def _table(path: Path, text: str, separator: str, header: _Record) -> Sheet:
 
 
 def _names(cells: list[str], where: str) -> list[str]:
-    names, seen = [cell.strip() for cell in cells], set()
+    names = [cell.strip() for cell in cells]
+    seen = set()
     for name in filter(None, names):
         if folded(name) in seen:
             raise ConfigError(f"{where}: two columns are named {name!r}. Rename one.")

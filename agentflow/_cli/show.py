@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    whole, store = stores.load(arguments), stores.chosen(arguments)
+    whole = stores.load(arguments)
+    store = stores.chosen(arguments)
     stored = whole if arguments.chat is None else _only(whole, arguments.chat)
     if arguments.requests:
         chat_id = None if arguments.chat is None else next(iter(stored.chats))

@@ -108,7 +108,8 @@ def split(source: str) -> tuple[str, str | None]:
 def unfilled(queue: Queue) -> str | None:
     """The name of the first thing that looks like a placeholder."""
     for keys in queue:
-        if isinstance(message := keys.get("message"), str):
+        message = keys.get("message")
+        if isinstance(message, str):
             for name in placeholders(message):
                 if name != "item" or keys.get("for_each") is None:
                     return name

@@ -64,6 +64,6 @@ def resume_command(run: StoredRun, arguments: argparse.Namespace, store: Store, 
     if arguments.store is not None:
         path = "URL" if "://" in str(store) else arguments.store
         flags += [f"--store={path}"] if path.startswith("-") else ["--store", path]
-    if run.run_id.startswith("-"):  # it would be read as a flag
+    if run.run_id.startswith("-"):  # The id would be read as a flag.
         return output.command_line("resume", *flags, *more, "--", run.run_id)
     return output.command_line("resume", run.run_id, *flags, *more)

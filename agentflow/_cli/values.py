@@ -25,7 +25,8 @@ def count(text: str) -> int:
 
 
 def positive(text: str) -> int:
-    if not (number := count(text)):
+    number = count(text)
+    if not number:
         raise ArgumentTypeError("expected a number above 0")
     return number
 

@@ -71,13 +71,15 @@ class Console:
     def observe(self, event: BaseEvent) -> None:
         if self._progress is not None:
             self._progress.observe(event)
-        if (streamed := self._streamed) is not None:
+        streamed = self._streamed
+        if streamed is not None:
             ends_its_call = event.type in ("cost", "retry") and streamed.line is line_of_work()
             if ends_its_call or event.type == "chat_ended":
                 self._end_streaming()
 
     async def message(self, chat_id: ChatId, sender: str, recipient: str, message: Message) -> None:
-        if (receiver := listener()) is not None:
+        receiver = listener()
+        if receiver is not None:
             await receiver.message(sender, recipient, message)
             return
         head = transcript.heading(sender, recipient, colour=self._takes_colour())
@@ -90,7 +92,8 @@ class Console:
             await self._print(chat_id, transcript.block(head, transcript.body(message)))
 
     async def next_speaker(self, chat_id: ChatId, name: str) -> None:
-        if (receiver := listener()) is not None:
+        receiver = listener()
+        if receiver is not None:
             await receiver.next_speaker(name)
         else:
             await self._print(chat_id, transcript.next_speaker(name))
@@ -99,7 +102,8 @@ class Console:
         """One call at a time is shown as it streams. Any other's reply is printed whole, as its message."""
         if self._parallel or not text:
             return
-        if (receiver := listener()) is not None:
+        receiver = listener()
+        if receiver is not None:
             await receiver.token(text)
             return
         streamed, line = self._streamed, line_of_work()
@@ -120,9 +124,11 @@ class Console:
     async def ask(self, chat_id: ChatId | None, prompt: str) -> str:
         from . import keyboard
 
-        if (receiver := input_listener()) is not None:
+        receiver = input_listener()
+        if receiver is not None:
             return await receiver.ask(prompt)
-        stream, prompt = IOStream.get_default(), shown(prompt)
+        stream = IOStream.get_default()
+        prompt = shown(prompt)
         if self._parallel and chat_id is not None:
             prompt = transcript.labelled(chat_id, prompt)
         if reads_the_keyboard(stream):
@@ -158,7 +164,8 @@ class Console:
         return self._own
 
     def _end_streaming(self) -> None:
-        if (streamed := self._streamed) is not None:
+        streamed = self._streamed
+        if streamed is not None:
             streamed.has_ended = True
             streamed.output.end_line(streamed)
 

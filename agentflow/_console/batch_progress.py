@@ -48,7 +48,8 @@ class BatchProgress:
         if self._failed:
             parts.append(f"{self._failed:,} failed")
         parts.append(dollars(self._usd, self._unpriced_calls))
-        left, timed = self._total - self._ended, self._ended - self._replayed
+        left = self._total - self._ended
+        timed = self._ended - self._replayed
         if left and timed:
             to_go = duration((time.monotonic() - self._began) / timed * left)
             if not self._unpriced_calls:

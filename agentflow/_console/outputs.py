@@ -59,7 +59,8 @@ class OwnStream:
     async def _send(self, text: str, writer: object, **options: Any) -> None:
         if self._is_mid_line and (writer is None or writer is not self.writing):
             text = f"\n{text}"
-        self.writing, self._is_mid_line = writer, writer is not None
+        self.writing = writer
+        self._is_mid_line = writer is not None
         with suppress(BrokenPipeError):
             await call_errand(
                 self.stream.print if is_async(self.stream.print) else self._print, text, flush=True, **options

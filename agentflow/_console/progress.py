@@ -61,7 +61,8 @@ class Progress:
             self._tick()
 
     def observe(self, event: BaseEvent) -> None:
-        if (row := self._rows.get(event.chat_id)) is None:
+        row = self._rows.get(event.chat_id)
+        if row is None:
             return
         if isinstance(event, ChatStarted):
             row.began = row.began or time.monotonic()

@@ -150,12 +150,13 @@ class DockerCommandLineCodeExecutor(CommandLineExecutor):
     async def _start(self, mounts: tuple[str, ...]) -> str:
         if problem := await docker_problem():
             raise IsolationUnavailable(problem)
-        image, name = await first_available([self._image]), self._container_name or _new_name()
+        image = await first_available([self._image])
+        name = self._container_name or _new_name()
         if (self._container_name and self.work_dir != self._work_dir) or name in self._containers.values():
             name += f"-{digest(str(mounts))[:12]}"
         options = ["--detach", "--tty", "--name", name, *(["--rm"] if self._auto_remove else [])]
         options += [*mounts, *await _as_this_user(), "--entrypoint", "/bin/sh"]
-        with anyio.CancelScope(shield=True):  # or nobody would know to stop it
+        with anyio.CancelScope(shield=True):  # A container that started must be noted, or nobody would stop it.
             _check(await _docker("run", *options, image), "start")
             self._containers[mounts] = name
             if self._stop_container:

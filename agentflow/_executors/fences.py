@@ -56,7 +56,8 @@ def _indented_line(state: StateBlock, line: int, end: int, silent: bool) -> bool
     """Models indent a fence further than CommonMark allows, and still mean a fence."""
     if not state.is_code_block(line):
         return False
-    outer_indent, state.blkIndent = state.blkIndent, state.sCount[line]
+    outer_indent = state.blkIndent
+    state.blkIndent = state.sCount[line]
     _prose_line(state, line, end, silent)
     state.blkIndent = outer_indent
     return True
@@ -87,7 +88,7 @@ def infer_lang(code: str) -> str:
     if code.startswith(("python ", "python3 ", "pip")):
         return "sh"
     try:
-        with warnings.catch_warnings(action="ignore"):  # they are about the model's code, not the program's
+        with warnings.catch_warnings(action="ignore"):  # Any warning is about the model's code.
             compile(code, "<block>", "exec", dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return UNKNOWN

@@ -38,7 +38,8 @@ def inside(folder: Path, name: str) -> Path:
 
 def save(folder: Path, path: Path, text: str) -> None:
     """Replace the file in one step, so that another chat that runs it never reads a part."""
-    draft, data = f".{uuid.uuid4().hex}", text.encode(errors="replace")
+    draft = f".{uuid.uuid4().hex}"
+    data = text.encode(errors="replace")
     try:
         with _parent_of(folder, path) as (parent, handle):
             with open(parent / draft, "xb", opener=partial(os.open, mode=0o666, dir_fd=handle)) as file:
@@ -64,7 +65,8 @@ def _parent_of(folder: Path, path: Path) -> Iterator[tuple[Path, int | None]]:
         for part in path.parent.parts:
             with suppress(FileExistsError):
                 os.mkdir(part, 0o700, dir_fd=handle)
-            outer, handle = handle, os.open(part, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=handle)
+            outer = handle
+            handle = os.open(part, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=handle)
             os.close(outer)
         yield Path(), handle
     finally:

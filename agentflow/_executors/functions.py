@@ -37,7 +37,9 @@ class FunctionWithRequirementsStr:
     """A function given as source text, which only the executor ever runs."""
 
     def __init__(self, func: str, python_packages: Sequence[str] = (), global_imports: Sequence[Import] = ()) -> None:
-        self.func, self.python_packages, self.global_imports = func, list(python_packages), list(global_imports)
+        self.func = func
+        self.python_packages = list(python_packages)
+        self.global_imports = list(global_imports)
         try:
             definitions = [node for node in ast.parse(func).body if isinstance(node, _DEFINITIONS)]
         except SyntaxError as error:
@@ -97,10 +99,12 @@ def to_stub(func: Callable[..., Any] | FunctionWithRequirementsStr) -> str:
     if isinstance(func, FunctionWithRequirementsStr):
         node = func._definition
         returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
-        head, doc = f"{node.name}({ast.unparse(node.args)}){returns}", ast.get_docstring(node, clean=False)
+        head = f"{node.name}({ast.unparse(node.args)}){returns}"
+        doc = ast.get_docstring(node, clean=False)
     else:
         plain = func.func if isinstance(func, FunctionWithRequirements) else func
-        head, doc = f"{plain.__name__}{inspect.signature(plain)}", plain.__doc__
+        head = f"{plain.__name__}{inspect.signature(plain)}"
+        doc = plain.__doc__
     return f"def {head}:\n" + indent(f'"""{doc}"""\n...' if doc else "...", "    ")
 
 

@@ -32,7 +32,8 @@ async def run_on_host(
     language: str, folder: Path, script: str, timeout: float, virtual_env: SimpleNamespace | None = None
 ) -> Finished:
     # Python would hold back its output, and a timeout would lose it.
-    python, environment = sys.executable, {**os.environ, "PYTHONUNBUFFERED": "1"}
+    python = sys.executable
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
     if virtual_env is not None:
         python = os.path.abspath(virtual_env.env_exe)
         path = os.pathsep.join([os.path.abspath(virtual_env.bin_path), *os.get_exec_path()])
@@ -62,7 +63,8 @@ class LocalCommandLineCodeExecutor(CommandLineExecutor):
             raise ConfigError(f"`functions_module` must be a module's name, not {functions_module!r}.")
         super().__init__(timeout, work_dir, execution_policies)
         self._virtual_env_context = virtual_env_context
-        self._functions, self._functions_module = list(functions), functions_module
+        self._functions = list(functions)
+        self._functions_module = functions_module
         self._folders_with_functions: set[Path] = set()
 
     @property

@@ -38,7 +38,9 @@ async def run_process(
     max_processes: int = 0,
 ) -> Finished:
     await anyio.lowlevel.checkpoint()
-    stdout, stderr, exit_code = _HeadAndTail(), _HeadAndTail(), None
+    stdout = _HeadAndTail()
+    stderr = _HeadAndTail()
+    exit_code = None
     stdin = subprocess.DEVNULL
     if sys.platform != "win32":
         command = [*_SUPERVISOR, str(max_processes), *command]
@@ -92,7 +94,8 @@ class _HeadAndTail:
             return
         async for chunk in stream:
             self._kept += chunk
-            if (excess := len(self._kept) - MAX_OUTPUT) > 0:
+            excess = len(self._kept) - MAX_OUTPUT
+            if excess > 0:
                 del self._kept[MAX_OUTPUT // 2 : MAX_OUTPUT // 2 + excess]
                 self._dropped += excess
 

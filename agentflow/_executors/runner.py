@@ -93,7 +93,7 @@ class CodeRunner:
         options = {key: value for key, value in self.config.items() if key not in ("last_n_messages", "executor")}
         if run_code is None:
             run_code = self.run_code
-        elif work_dir := options.get("work_dir"):  # an override may use the folder without coming back here
+        elif work_dir := options.get("work_dir"):  # An override may use the folder without coming back here.
             folder = scope_folder(Path(work_dir))
             options["work_dir"] = work_dir if folder == Path(work_dir) else str(folder)
         exit_code, output = 0, ""
@@ -107,7 +107,8 @@ class CodeRunner:
             elif language in _SHELLS:
                 exit_code, logs, _ = await run_code(code, **{"lang": language, **options})
             else:
-                exit_code, logs = 1, f"unknown language {language}"
+                exit_code = 1
+                logs = f"unknown language {language}"
             output += "\n" + logs
             if exit_code != 0:
                 break

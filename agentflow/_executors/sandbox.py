@@ -121,7 +121,8 @@ def _limited() -> list[str]:
     ]
     if _kernel_counts_each_sandbox():
         processes = lowered(resource.RLIMIT_NPROC, MAX_PROCESSES)
-        steps.append(f"{{ ulimit -u {processes} 2>/dev/null || ulimit -p {processes}; }}")  # bash or dash
+        # The first form is bash's, and the second dash's.
+        steps.append(f"{{ ulimit -u {processes} 2>/dev/null || ulimit -p {processes}; }}")
     return ["/bin/sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh"]
 
 

@@ -80,7 +80,8 @@ async def _choose_launcher(use_docker: Any) -> tuple[_Launch, str | None]:
         return run_on_host, None
     problems = []
     if not use_docker:
-        if (problem := await sandbox_problem()) is None:
+        problem = await sandbox_problem()
+        if problem is None:
             return run_in_sandbox, None
         problems.append(problem)
     if problem := await docker_problem():

@@ -73,7 +73,7 @@ def end_tree(command: int) -> None:
 def kill(child: int) -> bool:
     try:
         os.kill(child, signal.SIGKILL)
-    except PermissionError:  # it runs as another user
+    except PermissionError:  # The process runs as another user.
         return False
     return True
 

@@ -113,7 +113,8 @@ def tracking_files(agent: str) -> Iterator[Files]:
 @asynccontextmanager
 async def work_folder(chosen: Path | str | None) -> AsyncIterator[Path]:
     """This scope's part of the folder that the program chose, or else the run's own folder."""
-    workspace, files = _current(), _files.get() or Files()
+    workspace = _current()
+    files = _files.get() or Files()
     if chosen is not None:
         folder = _chosen_folder(Path(chosen), workspace.scope, files)
         files.were_left = False  # The check is made once, since a message's first block may remove the files.
@@ -187,7 +188,7 @@ async def _stored_folder(log: RunLog) -> AsyncIterator[Path]:
         if holder is None and _has_files(folder):
             with anyio.CancelScope(shield=True):
                 _, holder = await log.code_folder(folder.name)
-    if holder not in (None, folder.name):  # a chat on another machine left files at the same time
+    if holder not in (None, folder.name):  # A chat on another machine left files at the same time.
         raise _lost(parent / holder, "create it empty")
 
 
@@ -236,5 +237,5 @@ def _temporary_root(owner: int) -> Path:
 
 
 def _remove_root(root: Path, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child inherits the exit handlers
+    if os.getpid() == owner:  # A forked child inherits the exit handlers.
         remove_folder(root)

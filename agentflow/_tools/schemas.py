@@ -268,7 +268,8 @@ def _described(schema: Schema, parameter: Parameter) -> Schema:
     annotation, default = parameter.annotation, parameter.default
     notes = typing.get_args(annotation)[1:] if typing.get_origin(annotation) is Annotated else ()
     if isinstance(default, FieldInfo):
-        notes, default = (*notes, default), default.default
+        notes = (*notes, default)
+        default = default.default
     if default is not parameter.empty and default is not PydanticUndefined:
         schema["default"] = to_jsonable_python(default, fallback=str)
     described = (note if isinstance(note, str) else getattr(note, "description", None) for note in notes)

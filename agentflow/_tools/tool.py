@@ -225,7 +225,8 @@ def _parts_of(value: Any) -> Mapping[Any, Any] | list[Any] | None:
 def _holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
     ahead, seen = [value], {}
     while ahead:
-        if is_wanted(value := ahead.pop()):
+        value = ahead.pop()
+        if is_wanted(value):
             return True
         if id(value) not in seen and (parts := _parts_of(value)):
             seen[id(value)] = value

@@ -40,13 +40,14 @@ def _with_keys(given: dict[str, Any], record: Any) -> Any:
     keyed = _keyed_class(record.__class__)
     if keyed is None:
         return record
-    record = copy.copy(record)  # a validator may have returned an object that the program shares
+    record = copy.copy(record)  # A validator may have returned an object that the program shares.
     object.__setattr__(record, "__class__", keyed)
     if isinstance(record, RootModel):
         object.__setattr__(record, "root", for_either_style(given, record.root))
         return record
     for key, name in _names_by_key(record).items():
-        if isinstance(part := given.get(key), dict | list):
+        part = given.get(key)
+        if isinstance(part, dict | list):
             object.__setattr__(record, name, for_either_style(part, getattr(record, name)))
     return record
 

@@ -71,7 +71,8 @@ def _code_mark_after(backticks: str, code_mark: str) -> str:
 
 
 def _is_mentioned(text: str, start: int, end: int) -> bool:
-    before, after = text[start - 1 : start] or "\n", text[end : end + 1] or "\n"
+    before = text[start - 1 : start] or "\n"
+    after = text[end : end + 1] or "\n"
     if before == "\n":
         return False
     is_in_a_sentence = before == " " and after in " .,;:)"

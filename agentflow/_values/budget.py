@@ -127,7 +127,7 @@ def _output_limit(budget: Budget, quote: Quote, spent: Spend, in_flight: Spend) 
 
     if quote.cut_off_at is not None:
         limit = quote.cut_off_at * GROWTH
-        if largest(limit, shares=3) < limit:  # another short try would use up what the last one needs
+        if largest(limit, shares=3) < limit:  # Another short try would use up what the last one needs.
             limit = largest(quote.most_output)
     else:
         limit = largest(DEFAULT_OUTPUT_LIMIT, _SHARES)

@@ -59,7 +59,8 @@ class File(dict[str, Any]):
             data, stated = _decoded(source)
             media_type = media_type or media_type_of(data) or stated
         elif isinstance(source, str | os.PathLike):
-            data, name = _read(Path(source)), name or Path(source).name
+            data = _read(Path(source))
+            name = name or Path(source).name
         elif isinstance(source, bytes | bytearray):
             data = source
         else:
@@ -107,7 +108,8 @@ def file_from(value: Any) -> File:
     url, media_type, name = value, None, None
     if is_file_part(value):
         url = _url_of(value)
-        if isinstance(details := value[value["type"]], dict) and isinstance(details.get("filename"), str):
+        details = value[value["type"]]
+        if isinstance(details, dict) and isinstance(details.get("filename"), str):
             name = details["filename"]
         if _WEB.match(url) and value["type"] == "image_url":
             media_type = "image/jpeg"  # The part for any image at a URL is the same.

@@ -62,7 +62,8 @@ class ChatResult(Generic[Output]):
 
 def _parts(result: ChatResult[Any]) -> Iterator[str]:
     yield f"<strong>{_escaped(_title(result))}</strong>"
-    history, half = result.chat_history, MESSAGES_SHOWN // 2
+    history = result.chat_history
+    half = MESSAGES_SHOWN // 2
     if len(history) > MESSAGES_SHOWN:
         yield from map(_message, history[:half])
         yield f"<p><em>{len(history) - MESSAGES_SHOWN:,} more messages are in chat_history.</em></p>"

@@ -107,7 +107,7 @@ def _credentials_in(value: object, *, is_secret: bool) -> Iterator[str]:
 
 def scrub_error(error: BaseException) -> None:
     """Change the error itself, for code that catches it and passes its text on. Its class and attributes stay."""
-    with suppress(Exception):  # its `__str__` may fail, and its `args` may be read-only
+    with suppress(Exception):  # Its `__str__` may fail, and its `args` may be read-only.
         text = str(error)
         if scrub(text) != text:
             error.args = tuple(map(_scrubbed_argument, error.args))
@@ -132,7 +132,8 @@ def _without_parameter(match: re.Match[str]) -> str:
 
 def _without_field(match: re.Match[str]) -> str:
     """Prose and code use these names too, as in "password: too short" and `connect(token=token)`."""
-    name, value = match["name"].lower(), match["value"]
+    name = match["name"].lower()
+    value = match["value"]
     before = match.string[match.start() - 1 : match.start()]
     after = match.string[match.end() : match.end() + 1]
     is_header = "-" in name or before == "-" or "=" in value

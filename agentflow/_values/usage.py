@@ -75,7 +75,8 @@ def add_usage(summary: UsageSummary, usage: Usage) -> None:
     if usage.is_blank:
         return
     summary["total_cost"] += usage.cost
-    if (row := summary.get(usage.model)) is None:
+    row = summary.get(usage.model)
+    if row is None:
         row = summary[usage.model] = {"cost": 0, "prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
     row["cost"] += usage.cost
     row["prompt_tokens"] += usage.prompt_tokens

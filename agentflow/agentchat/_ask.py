@@ -26,7 +26,7 @@ from .._values.errors import AgentflowError, ConfigError
 from .._values.messages import Message, copied
 from .._values.records import FLOW_ID
 from .._values.results import ChatId, ChatResult
-from ._tooling import Tooling, executors, guard_of
+from ._tooling import Tooling, approval_of, executors
 from .agent import Agent
 
 _LIMIT = "ask: limit"
@@ -47,7 +47,7 @@ def _new_asker(agent: Tooling, agent_class: Callable[..., Any]) -> Any:
     asker._only_asks = True
     asker.register_reply([Agent, None], _run_tools, remove_other_reply_funcs=True)
     for function in agent._own_functions:
-        asker.register_for_execution(silent_override=True, needs_approval=guard_of(function))(function)
+        asker.register_for_execution(silent_override=True, needs_approval=approval_of(function))(function)
     executors.discard(asker)
     return asker
 

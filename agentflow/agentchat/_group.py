@@ -92,7 +92,8 @@ class GroupChat(_GroupState):
 
     def __post_init__(self) -> None:
         for name, (expected, is_valid) in _EXPECTED.items():
-            if not is_valid(value := getattr(self, name)):
+            value = getattr(self, name)
+            if not is_valid(value):
                 raise ConfigError(f"A group's `{name}` must be {expected}, not {value!r:.80}.")
         self.select_speaker_prompt_template = self.select_speaker_prompt_template or None
         if self.allowed_or_disallowed_speaker_transitions is None:
@@ -157,7 +158,8 @@ class GroupChat(_GroupState):
 
     def next_agent(self, agent: Any, agents: Agents = None) -> Any:
         """The first of `agents` that comes after `agent` in the group's order."""
-        among, names = self._among(agents), self.agent_names
+        among = self._among(agents)
+        names = self.agent_names
         if not among or any(other not in self.agents for other in among):
             raise UndefinedNextAgent
         start = names.index(agent.name) + 1 if agent.name in names else 0
@@ -166,7 +168,8 @@ class GroupChat(_GroupState):
     def select_speaker_msg(self, agents: Agents = None) -> str:
         """The system message for the model that picks the next speaker."""
         among = self._among(agents)
-        roles, names = self._participant_roles(among), [agent.name for agent in among]
+        roles = self._participant_roles(among)
+        names = [agent.name for agent in among]
         return self.select_speaker_message_template.format(roles=roles, agentlist=names)
 
     def select_speaker_prompt(self, agents: Agents = None) -> str | None:
@@ -248,7 +251,9 @@ def _set_messages(group: GroupChat, messages: list[Message]) -> None:
     if not isinstance(messages, list):
         raise ConfigError(f"A group's `messages` must be a list, not {messages!r:.80}.")
     if group._home.initial is None or group._copied_in == _run_id():
-        name, group._home, group._copied_in = group._home.name, CopyableHome(), None
+        name = group._home.name
+        group._home = CopyableHome()
+        group._copied_in = None
         group._home.start(name, {NOBODY: messages})
     else:
         state = link(group._home, None)

@@ -59,7 +59,8 @@ class Messaging(AgentState):
 
     async def a_get_human_input(self, prompt: str, *, iostream: Any = None) -> str:
         """The async form of `get_human_input`."""
-        if (method := own_method(self, "get_human_input")) is not None:
+        method = own_method(self, "get_human_input")
+        if method is not None:
             return str(await awaited(call_user, method, prompt))
         return await awaited(human.get_human_input, self, prompt, iostream)
 
@@ -78,7 +79,8 @@ class Messaging(AgentState):
             return self._process_carryover(message, kwargs)
         if not isinstance(message, dict):
             raise InvalidCarryOverType("Carryover can be joined only to a message that is a str or a dict.")
-        if isinstance(content := message.get("content"), str):
+        content = message.get("content")
+        if isinstance(content, str):
             return message | {"content": self._process_carryover(content, kwargs)}
         if isinstance(content, list):
             return message | {"content": self._process_multimodal_carryover(content, kwargs)}

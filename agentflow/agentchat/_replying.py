@@ -198,7 +198,8 @@ class Replying(AgentState):
         self, messages: Messages = None, sender: Agent | None = None, config: Any = None
     ) -> Reply:
         """The async form of `generate_oai_reply`."""
-        if (method := own_method(self, reply.MODEL_REPLY)) is not None:
+        method = own_method(self, reply.MODEL_REPLY)
+        if method is not None:
             outcome: Reply = await awaited(call_user, method, messages=messages, sender=sender, config=config)
             return outcome
         return await awaited(model_reply.generate_oai_reply, self, messages, sender, config)
@@ -224,7 +225,8 @@ def stock_entries(owner: type, *stock: Callable[..., Any]) -> tuple[ReplyEntry, 
     for function in stock:
         method = getattr(owner, function.__name__)
         reply.mark_stock_reply(function, method)
-        if (twin := getattr(owner, f"a_{function.__name__}", None)) is not None:
+        twin = getattr(owner, f"a_{function.__name__}", None)
+        if twin is not None:
             reply.mark_stock_reply(function, twin)
             entries.append(_entry(twin, [Agent, None], True) | {PLACEHOLDER: True})
         entries.append(_entry(method, [Agent, None], False))

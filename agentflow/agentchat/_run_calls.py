@@ -17,7 +17,7 @@ from .._values.messages import copied, text_of
 from .._values.results import ChatResult
 from ..events.agent_events import PostCarryoverProcessingEvent
 from ..io.run_response import AsyncRunResponse, Ending, RunResponse
-from ._tooling import guard_of, plain_schema_of
+from ._tooling import approval_of, plain_schema_of
 
 _EXCLUDED = "finished_chat_indexes_to_exclude_from_carryover"
 _handing_over = threading.Lock()
@@ -29,8 +29,10 @@ class RunCall:
     def __init__(
         self, agent: Any, recipient: Any, args: tuple[Any, ...], kwargs: dict[str, Any], user_class: Callable[..., Any]
     ) -> None:
-        options, tools = kwargs.pop("executor_kwargs", None) or {}, kwargs.pop("tools", None) or ()
-        asks, msg_to = kwargs.pop("user_input", False), kwargs.pop("msg_to", "agent")
+        options = kwargs.pop("executor_kwargs", None) or {}
+        tools = kwargs.pop("tools", None) or ()
+        asks = kwargs.pop("user_input", False)
+        msg_to = kwargs.pop("msg_to", "agent")
         lent = [tools] if callable(tools) else list(tools)
         self.agents = [agent] if recipient is None else [agent, recipient]
         self._agent, self._args, self._kwargs = agent, args, kwargs
@@ -98,7 +100,7 @@ def _let_run(user: Any, agent: Any, lent: list[Any]) -> None:
         if name in agent.function_map and any(tool in (one, one.func) for one in offered):
             user.register_function({name: agent.function_map[name]}, silent_override=True)
         else:
-            user.register_for_execution(silent_override=True, needs_approval=guard_of(tool))(tool)
+            user.register_for_execution(silent_override=True, needs_approval=approval_of(tool))(tool)
 
 
 def in_sequence(queue: Any, *, is_async: bool) -> list[Any]:
@@ -117,7 +119,8 @@ def in_sequence(queue: Any, *, is_async: bool) -> list[Any]:
 
     responses: list[Any] = []
     for keys in queue:
-        earlier, agents = [response._chat for response in responses], [keys["sender"], keys["recipient"]]
+        earlier = [response._chat for response in responses]
+        agents = [keys["sender"], keys["recipient"]]
         if is_async:
             responses.append(AsyncRunResponse(partial(a_run, dict(keys), earlier), agents))
         else:
@@ -126,12 +129,15 @@ def in_sequence(queue: Any, *, is_async: bool) -> list[Any]:
 
 
 def _call_after(keys: dict[str, Any], endings: list[Ending]) -> RunCall:
-    sender, recipient, excluded = keys.pop("sender"), keys.pop("recipient"), keys.pop(_EXCLUDED, None) or ()
+    sender = keys.pop("sender")
+    recipient = keys.pop("recipient")
+    excluded = keys.pop(_EXCLUDED, None) or ()
     own = keys.get("carryover") or []
     summaries = [ending.result.summary for index, ending in enumerate(endings) if index not in excluded]
     keys["carryover"] = [*([own] if isinstance(own, str) else own), *summaries]
     if listener() is not None and not keys.get("silent"):
-        method, message = keys.get("summary_method") or "", keys.get("message")
+        method = keys.get("summary_method") or ""
+        message = keys.get("message")
         stream: Any = IOStream.get_default()
         same: dict[str, Any] = {key: copied(keys.get(key)) for key in ("carryover", "summary_args", "max_turns")}
         stream.send(

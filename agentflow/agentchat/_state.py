@@ -86,7 +86,8 @@ class AgentState:
         # This cannot wait for `__init__`, since a subclass may set attributes before it calls that.
         agent = super().__new__(cls)
         agent._home = CopyableHome()
-        if (chat := owning_chat()) is not None:
+        chat = owning_chat()
+        if chat is not None:
             chat.settings.adopt(agent._home)
         return agent
 

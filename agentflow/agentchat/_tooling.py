@@ -75,7 +75,8 @@ class Tooling(AgentState):
     def _offered_tools(self) -> list[Any]:
         from ..tools import Tool
 
-        config, functions = self.llm_config or {}, self._live_settings.offered
+        config = self.llm_config or {}
+        functions = self._live_settings.offered
         schemas = [tool.get("function", tool) for key in ("tools", "functions") for tool in config.get(key) or ()]
         return [
             Tool(
@@ -90,7 +91,8 @@ class Tooling(AgentState):
 
     def remove_tool_for_llm(self, tool: Callable[..., Any]) -> None:
         """Stop offering a `Tool` or a function to this agent's model."""
-        name, config = _labelled(tool, "_name", None, _name_of(tool)), self.llm_config or {}
+        name = _labelled(tool, "_name", None, _name_of(tool))
+        config = self.llm_config or {}
         if any(one.get("name") == name for one in config.get("functions", ())):
             self.update_function_signature(name, is_remove=True)
         elif any(one.get("function", {}).get("name") == name for one in config.get("tools", ())):
@@ -129,7 +131,8 @@ class Tooling(AgentState):
         timeout: float | None = None,
     ) -> None:
         """Let this agent run these functions, with their arguments as they come. None removes one."""
-        known, options = self._function_map, ToolOptions(idempotent, needs_approval, parallel, timeout)
+        known = self._function_map
+        options = ToolOptions(idempotent, needs_approval, parallel, timeout)
         for name, function in function_map.items():
             self._assert_valid_name(name)
             if function is None:
@@ -164,7 +167,8 @@ class Tooling(AgentState):
         with its neighbours in a message. After `timeout` seconds the model is told that it failed.
         Without `serialize`, the model gets a result's `str()` and not its JSON.
         """
-        quietly, options = _only_if_set(silent_override), ToolOptions(idempotent, needs_approval, parallel, timeout)
+        quietly = _only_if_set(silent_override)
+        options = ToolOptions(idempotent, needs_approval, parallel, timeout)
 
         def register(function: F) -> F:
             tool = Tool(_unwrapped(function), options, as_json=serialize)
@@ -318,13 +322,13 @@ def _as_a_tool(function: F) -> F:
 
 def _mark_approval(function: Any, guard: NeedsApproval) -> None:
     """Note the need for approval on the function. If agents decide in different ways, every call needs it."""
-    if guard_of(function) not in (False, guard):
+    if approval_of(function) not in (False, guard):
         guard = True
     with suppress(AttributeError):
         getattr(function, "__func__", function)._needs_approval = guard
 
 
-def guard_of(tool: Any) -> NeedsApproval:
+def approval_of(tool: Any) -> NeedsApproval:
     """The approval that any agent needs to run this tool. The stand-ins of `run` and `ask` need it too."""
     function = _unwrapped(tool)
     attributes = getattr(getattr(function, "__func__", function), "__dict__", {})

@@ -118,5 +118,6 @@ class Answers(list[str]):
 
     def append(self, answer: str) -> None:
         super().append(answer)
-        if (place := here()) is not None:
+        place = here()
+        if place is not None:
             place.tally.add(Tally(answers=[answer]))

@@ -263,7 +263,7 @@ class ConversableAgent(Messaging, Replying, Tooling, Swarming, LLMAgent):
     def _check_chat_queue_for_sender(self, chat_queue: Queue) -> Queue:
         chat_queue = _as_list(chat_queue)
         if not isinstance(chat_queue, Sequence):
-            return chat_queue  # the planner says what is wrong with it
+            return chat_queue  # The planner says what is wrong with it.
         return [{**c, "sender": c.get("sender") or self} if isinstance(c, Mapping) else c for c in chat_queue]
 
     def _keep_results(self, results: Any, options: OptionKeywords) -> None:

@@ -61,7 +61,7 @@ class GroupChatManager(ConversableAgent):
                 raise ConfigError("A group's manager calls no tools: take them out of its `llm_config`.")
             groupchat._with_model_clients(self.client)
         self._groupchat, self._silent = groupchat, silent
-        groupchat._home.name = groupchat._home.name or f"{name}'s group"  # sessions match by name
+        groupchat._home.name = groupchat._home.name or f"{name}'s group"  # Sessions go by name.
         about = {"trigger": Agent, "config": groupchat, "init_config": groupchat, "reset_config": GroupChat.reset}
         self._reply_func_list[:0] = [entry | about for entry in as_patched(GroupChatManager, _RUN_CHAT)]
 
@@ -81,7 +81,7 @@ class GroupChatManager(ConversableAgent):
 
     @_last_speaker.setter
     def _last_speaker(self, speaker: Any) -> None:
-        if hasattr(self, "_groupchat"):  # a subclass may start it off before it calls `__init__`
+        if hasattr(self, "_groupchat"):  # A subclass may set this before it calls `__init__`.
             link(self._groupchat._home, None).speaker = speaker
 
     def chat_messages_for_summary(self, agent: Agent) -> list[Message]:
@@ -126,7 +126,7 @@ class GroupChatManager(ConversableAgent):
         group = self._groupchat
         if clear_history:
             group.reset()
-        link(group._home, None)  # a stored chat records the history that is touched here
+        link(group._home, None)  # A stored chat records the history that is touched here.
         for member in _members(self):
             if member is not recipient:
                 # The manager's side is cleared too, or a shared manager would pile up every chat's messages.
@@ -151,7 +151,7 @@ class GroupChatManager(ConversableAgent):
     def _group_messages(self) -> list[Message]:
         place = here()
         if place and place.chat.entry and (self._groupchat._home, NOBODY) not in place.chat.memory.changes():
-            return []  # the manager talks to one agent, and what its group holds is from an earlier chat
+            return []  # The manager talks to one agent, and what its group holds is from an earlier chat.
         return self._groupchat.messages
 
 

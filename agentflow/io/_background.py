@@ -139,7 +139,8 @@ class ThreadChat(BackgroundChat):
         self.queue.close()
         if self.claim_start():
             self._fail(RunCancelled("This chat was stopped before it began."))
-        if (thread := self._thread) is None:
+        thread = self._thread
+        if thread is None:
             return
         self._button.press()
         while thread.is_alive() and thread is not threading.current_thread() and not sys.is_finalizing():

@@ -69,7 +69,8 @@ class _Sender(EventStream):
     """Passes events to a program's own stream, from one chat at a time."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self._lock = stream, threading.RLock()
+        self._stream = stream
+        self._lock = threading.RLock()
 
     def send(self, message: Any) -> None:
         with self._lock, suppress(BrokenPipeError):

@@ -61,7 +61,8 @@ class _Background(_Response):
 
     def _ended_or_stuck(self) -> Future[None]:
         """The reader of the events cannot answer a question while it waits for the result."""
-        queue, is_reader = self._queue, self._reader is _task_or_thread()
+        queue = self._queue
+        is_reader = self._reader is _task_or_thread()
         return queue.when(lambda: queue.has_ended or (is_reader and queue.questions))
 
     def _refuse_if_stuck(self) -> None:
@@ -92,7 +93,8 @@ class RunResponse(_Background):
 
     def process(self, processor: Any = None) -> None:
         """Print the chat and ask its questions until it ends, or have `processor.process(response)` do that."""
-        chat, self._reader = self._chat, _task_or_thread()
+        chat = self._chat
+        self._reader = _task_or_thread()
         if processor is None and chat.claim_start():
             with chat.recording():  # It is a part of the enclosing chat, and stops with it.
                 chat.ending = chat.work()

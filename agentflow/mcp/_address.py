@@ -58,7 +58,7 @@ class Url:
             try:
                 client = await stack.enter_async_context(Client(transport, message_handler=on_message))
             except Exception:
-                if status >= 400:  # the SDK's error leaves it out
+                if status >= 400:  # The SDK's error leaves out the status.
                     advice = "the key in `headers`" if status in (401, 403) else "the URL and the server"
                     raise ConnectionError(f"HTTP {status}. Check {advice}.") from None
                 raise

@@ -54,7 +54,7 @@ class Connection:
         """As the server last listed them."""
         self._changes = self._changes_listed = 0
         self._thread.start()
-        self._serving.wait()  # no longer than a thread takes to start
+        self._serving.wait()  # This blocks only for as long as a thread takes to start.
 
     async def list_tools(self) -> None:
         await self._on_own_loop(self._list, "")
@@ -106,7 +106,9 @@ class Connection:
         return await asyncio.wrap_future(answer)
 
     async def _serve(self) -> None:
-        self._loop, self._opening, self._listing = asyncio.get_running_loop(), anyio.Lock(), anyio.Lock()
+        self._loop = asyncio.get_running_loop()
+        self._opening = anyio.Lock()
+        self._listing = anyio.Lock()
         async with anyio.create_task_group() as self._tasks:
             self._serving.set()
             while job := await self._jobs.get():
@@ -117,7 +119,7 @@ class Connection:
         scope = anyio.move_on_after(self._timeout)
 
         def stop_work(_: object) -> None:
-            with suppress(RuntimeError):  # the loop has just closed
+            with suppress(RuntimeError):  # The loop has just closed.
                 self._loop.call_soon_threadsafe(scope.cancel)
 
         answer.add_done_callback(stop_work)
@@ -130,7 +132,7 @@ class Connection:
         except Exception as failure:
             error = failure if isinstance(failure, ServerError) else self._error(f"failed: {_reason(failure)}")
         finally:
-            with suppress(InvalidStateError):  # it has its result, or the caller has been cancelled
+            with suppress(InvalidStateError):  # It has its result, or the caller has been cancelled.
                 answer.set_exception(error)
 
     async def _list_if_changed(self) -> None:
@@ -167,7 +169,7 @@ class Connection:
         client = await self._client()
         try:
             return await send(client)
-        except SessionNotFoundError:  # the server has restarted, and did not run the call
+        except SessionNotFoundError:  # The server has restarted, and did not run the call.
             self._retire(client)
             if not again:
                 raise
@@ -224,7 +226,7 @@ class Connection:
         except Exception:
             if client is None:
                 raise
-            self._retire(client)  # the calls in flight report it
+            self._retire(client)  # The calls in flight report the error.
 
     def _retire(self, client: Client) -> None:
         """The next call opens another session."""
@@ -266,5 +268,6 @@ def _announces_changes(client: Client) -> bool:
 def _reason(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    reason, cause = str(error) or type(error).__name__, str(error.__cause__ or "")
+    reason = str(error) or type(error).__name__
+    cause = str(error.__cause__ or "")
     return reason if cause in reason else f"{reason} ({cause})"

@@ -142,7 +142,8 @@ class Server:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        connection, self._connection = self._connected(), None
+        connection = self._connected()
+        self._connection = None
         self._given, self._registrations, self._changed = {}, [], {}
         try:
             self._undo.close()
@@ -176,9 +177,11 @@ class Server:
 
     def _note_changes(self) -> None:
         with self._lock:
-            before, self._tools = self._tools, {tool.name: tool for tool in self._connected().tools}
+            before = self._tools
+            self._tools = {tool.name: tool for tool in self._connected().tools}
             for name in before | self._tools:
-                old, new = before.get(name), self._tools.get(name)
+                old = before.get(name)
+                new = self._tools.get(name)
                 if old is not new and old != new:
                     self._changed[name] = None
 
@@ -201,8 +204,10 @@ class Server:
 
     def _apply_change(self, registration: _Registration, own_name: str) -> None:
         caller, executor = registration.caller, registration.executor
-        name, tool = name_for_models(registration.prefix + own_name), self._tools.get(own_name)
-        offered, runnable = _offered(caller), executor._seen_settings.function_map
+        name = name_for_models(registration.prefix + own_name)
+        tool = self._tools.get(own_name)
+        offered = _offered(caller)
+        runnable = executor._seen_settings.function_map
         for role, agent, taken in (("caller", caller, offered), ("executor", executor, runnable)):
             if name in taken and self._given.get((role, id(agent), name)) != own_name:
                 return  # A server never replaces another tool of the same name.
@@ -217,9 +222,11 @@ class Server:
     def _choose(self, names: Collection[str] | None, prefix: str) -> dict[str, Tool]:
         chosen: dict[str, Tool] = {}
         for name in self._tools if names is None else names:
-            if (tool := self._tools.get(name)) is None:
+            tool = self._tools.get(name)
+            if tool is None:
                 raise ConfigError(f"The MCP server {self._address.name} has no tool {name!r}. It has {self.tools}.")
-            if (twin := chosen.setdefault(name_for_models(prefix + name), tool)) is not tool:
+            twin = chosen.setdefault(name_for_models(prefix + name), tool)
+            if twin is not tool:
                 raise ConfigError(
                     f"Models would see the tools {twin.name!r} and {name!r} under one name. "
                     "Register them apart, with `tools` and `prefix`."

@@ -83,7 +83,8 @@ async def _all(fetch: Callable[..., Awaitable[Any]], field: str) -> list[Any]:
 
 class _Session:
     def __init__(self, session: ClientSession) -> None:
-        self._session, self._loop = session, asyncio.get_running_loop()
+        self._session = session
+        self._loop = asyncio.get_running_loop()
 
     def tool(self, listed: types.Tool) -> Tool:
         async def call(**arguments: Any) -> str:
@@ -91,7 +92,9 @@ class _Session:
             return text_or_error(listed.name, result)
 
         offered = signature(name_for_models(listed.name), listed)["function"]
-        name, description, schema = offered["name"], offered["description"], offered["parameters"]
+        name = offered["name"]
+        description = offered["description"]
+        schema = offered["parameters"]
         return Tool(name=name, description=description, func_or_tool=call, parameters_json_schema=schema)
 
     def resource(self, template: types.ResourceTemplate, folder: Path | None) -> Tool:

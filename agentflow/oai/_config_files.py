@@ -58,7 +58,7 @@ def _parse_json(text: str, source: str) -> Any:
         try:
             return json.loads(text)
         except ValueError:
-            import json5  # comments, trailing commas and single quotes; far slower
+            import json5  # It reads comments, trailing commas and single quotes, but is far slower.
 
             text = _STRING_OR_COMMENT.sub(lambda part: f"//{part[0]}" if part[0][0] == "#" else part[0], text)
             value, problem, position = json5.parse(text)
@@ -69,12 +69,14 @@ def _parse_json(text: str, source: str) -> Any:
     # Raised out here, so that no exception that holds the text is chained to it.
     if position < 0:
         raise BrokenJSON(f"{source} is nested too deeply.")
-    line, column = text.count("\n", 0, position) + 1, position - text.rfind("\n", 0, position)
+    line = text.count("\n", 0, position) + 1
+    column = position - text.rfind("\n", 0, position)
     raise BrokenJSON(f"{source}, line {line}, column {column}: {_cause(text, position)}.", line, column)
 
 
 def _cause(text: str, position: int) -> str:
-    found, before = text[position : position + 1], text[:position].rstrip()[-1:]
+    found = text[position : position + 1]
+    before = text[:position].rstrip()[-1:]
     if not found:
         return "the text ends before a bracket or a quote is closed"
     if found == "\n":

@@ -96,11 +96,13 @@ def texts_or_messages(response: Any) -> list[Any]:
 
 
 def completion_of(reply: ModelReply) -> Any:
-    usage, messages = reply.usage, [reply.message, *reply.alternatives]
+    usage = reply.usage
+    messages = [reply.message, *reply.alternatives]
     if reply.raw is not None:
         texts = [m if m.get("tool_calls") or m.get("function_call") else m.get("content") for m in messages]
-        with suppress(AttributeError, ValueError):  # a response that takes no attributes gets ours instead
-            reply.raw.cost, reply.raw.message_retrieval_function = usage.cost, lambda _: texts
+        with suppress(AttributeError, ValueError):  # If it takes no attributes, ours replaces it.
+            reply.raw.cost = usage.cost
+            reply.raw.message_retrieval_function = lambda _: texts
             return reply.raw
     return Completion(
         id=reply.response_id,

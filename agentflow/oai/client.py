@@ -103,7 +103,8 @@ class OpenAIWrapper:
     async def _create(self, config: dict[str, Any]) -> Completion | Any:
         from ._response import completion_of
 
-        cache, agent = config.pop("cache", None), config.pop("agent", None)
+        cache = config.pop("cache", None)
+        agent = config.pop("agent", None)
         messages = config.pop("messages", None)
         if messages is None:
             if "prompt" not in config:

@@ -128,7 +128,8 @@ def config_list_openai_aoai(
 
 def _entries_of(api_type: str, folder: str | None, key_file: str | None, url_file: str | None) -> list[_Config]:
     prefix = "AZURE_OPENAI" if api_type == "azure" else "OPENAI"
-    saved_keys, saved_urls = _file_text(folder, key_file), _file_text(folder, url_file)
+    saved_keys = _file_text(folder, key_file)
+    saved_urls = _file_text(folder, url_file)
     keys = _lines(saved_keys, f"{prefix}_API_KEY")
     urls = _lines(saved_urls, f"{prefix}_API_BASE")
     if not keys:

@@ -1,7 +1,7 @@
 import io
 
 from agentflow import ConversableAgent, flow, initiate_chats, run_batch
-from agentflow._cli import main
+from agentflow.__main__ import main
 from tests.support.lab import entry
 
 

@@ -61,7 +61,8 @@ def loaded(text: str) -> dict[str, Any]:
 
 def as_data(config: Mapping[str, Any]) -> dict[str, Any]:
     """The config with only the settings that a file may hold."""
-    llm, code = config["default_llm_config"], config["code_execution_config"] or {}
+    llm = config["default_llm_config"]
+    code = config["code_execution_config"] or {}
     safe_code = {key: code[key] for key in ("timeout", "last_n_messages") if key in code}
     safe_llm = {key: llm[key] for key in _SAMPLING if key in llm}
     return {**config, "default_llm_config": safe_llm, "code_execution_config": safe_code}

@@ -74,7 +74,8 @@ class AgentBuilder:
             llm_config = {"config_list": config_list_from_json(config_file_or_env, config_file_location)}
         self._llm_config = dict(llm_config) if "config_list" in llm_config else {"config_list": [dict(llm_config)]}
         self.builder_model = OpenAIWrapper(**for_plain_text(self._config_for(builder_model, builder_model_tags)))
-        self.agent_model, self.agent_model_tags = _listed(agent_model), _listed(agent_model_tags)
+        self.agent_model = _listed(agent_model)
+        self.agent_model_tags = _listed(agent_model_tags)
         self.max_agents = max_agents
         self._outside_chats: dict[str, Any] = {}
 

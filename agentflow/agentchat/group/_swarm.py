@@ -173,7 +173,8 @@ class Swarm:
             self.active = last_active
         state[ACTIVE + self._suffix] = self.active.name
 
-        inherited, own = state.get(KEY + self._suffix, {}), self.variables.to_dict()
+        inherited = state.get(KEY + self._suffix, {})
+        own = self.variables.to_dict()
         values = inherited | own if chat.run.options.session is None else own | inherited
         self._unstored: dict[str, Any] | None = own_copy(values | manager.given_values)
         """The values while they are not in the state. A run with no store keeps them here, so they may be objects."""
@@ -247,7 +248,8 @@ class Swarm:
     async def next_speaker(self, last_speaker: Any) -> Any:
         """An agent, the name of a selection method, or None for the end."""
         await self.announce_variables()
-        last, user = self.group.messages[-1], self._pattern.user_agent
+        last = self.group.messages[-1]
+        user = self._pattern.user_agent
         if calls_in(last):
             return next(agent for agent in self.group.agents if isinstance(agent, GroupToolExecutor))
         if not self._has_begun:
@@ -267,7 +269,8 @@ class Swarm:
     async def _follow(self, route: Route) -> Any:
         if "error" in route:
             raise ConfigError(route["error"])
-        name, method = route.get("agent"), route.get("method")
+        name = route.get("agent")
+        method = route.get("method")
         speaker = None if name is None else member_named(self.group, name, route["source"])
         await self.announce_variables()
         about: dict[str, Any] = {"source": route["source"], "target": name, "method": method}
@@ -336,7 +339,8 @@ class Swarm:
         if agent in self.manager.wrappers.values():
             yield
             return
-        settings, schemas = agent._live_settings, list[Message]()
+        settings = agent._live_settings
+        schemas = list[Message]()
         hooks: dict[str, Callable[..., Any]] = {STATE_HOOK: partial(self._offer_handoffs, schemas)}
         if self._pattern.exclude_transit_message:
             hooks["process_all_messages_before_reply"] = self._without_handoffs

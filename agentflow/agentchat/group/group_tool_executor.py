@@ -14,7 +14,7 @@ from ..._state.settings import SCHEMA_KEYS
 from ..._tools.schemas import Parameters
 from ..._tools.tool import Tool, ToolOptions, options_of
 from ..._values.messages import Message, copied
-from .._tooling import guard_of
+from .._tooling import approval_of
 from ..conversable_agent import ConversableAgent
 from ._current import RunningSwarm
 from .context_variables import KEY, ContextVariables
@@ -72,7 +72,7 @@ def tool_named(name: str, caller: Any, members: Iterable[Any]) -> Tool | None:
     if offered is None:
         return None
     options = options_of(offered)
-    return Tool(offered, replace(options, needs_approval=options.needs_approval or guard_of(offered)))
+    return Tool(offered, replace(options, needs_approval=options.needs_approval or approval_of(offered)))
 
 
 def with_steering(swarm: RunningSwarm, tool: Tool) -> Tool:

@@ -159,9 +159,11 @@ async def _to_its_end(pattern: Pattern, keys: dict[str, Any], options: Mapping[s
 
 
 async def run_swarm(pattern: Pattern, keys: dict[str, Any], keywords: Mapping[str, Any], *, is_async: bool) -> Outcome:
-    options, given = Options.from_keywords(keywords), pattern.context_variables
+    options = Options.from_keywords(keywords)
+    given = pattern.context_variables
     entry = pattern._as_entry(keys)
-    manager, members = entry["recipient"], pattern._members()
+    manager = entry["recipient"]
+    members = pattern._members()
     run = enclosing_run()
     is_in_a_run = run is not None
     manager.is_in_a_flow = calling_flow() is not None and not options.need_a_run

@@ -124,7 +124,8 @@ class JupyterKernelClient:
         header = {"msg_id": id, "msg_type": kind, "session": self._session, "username": "", "version": "5.3"}
         request = {"header": header, "parent_header": {}, "metadata": {}, "content": content, "channel": "shell"}
         self._websocket.send(json.dumps(request))
-        result, began = self.ExecutionResult(), time.monotonic()
+        result = self.ExecutionResult()
+        began = time.monotonic()
         while True:
             message = self._receive(None if seconds is None else began + seconds - time.monotonic())
             if message is None:

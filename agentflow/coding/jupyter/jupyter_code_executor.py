@@ -70,7 +70,9 @@ class JupyterCodeExecutor(CodeExecutor):
         if kernel_name not in known:
             raise ConfigError(f"The server has no kernel {kernel_name!r}. It has: {', '.join(known)}.")
         self._is_python = known[kernel_name]["spec"]["language"] == "python"
-        self.kernel_name, self.timeout, self.output_dir = kernel_name, timeout, Path(output_dir).absolute()
+        self.kernel_name = kernel_name
+        self.timeout = timeout
+        self.output_dir = Path(output_dir).absolute()
         self._max_kernels = max_kernels
         self._kernels: dict[str, _Kernel] = {}
         """By owner, from the least to the most recently used."""

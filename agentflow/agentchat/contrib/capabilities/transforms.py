@@ -69,7 +69,8 @@ class MessageHistoryLimiter:
         self, pre_transform_messages: list[Message], post_transform_messages: list[Message]
     ) -> tuple[str, bool]:
         """A line that says how many messages were kept, and whether any were dropped."""
-        before, after = len(pre_transform_messages), len(post_transform_messages)
+        before = len(pre_transform_messages)
+        after = len(post_transform_messages)
         return f"Kept {after} of {before} messages.", after < before
 
 
@@ -156,7 +157,8 @@ class TextMessageCompressor:
         if text_compressor is None:
             raise explain_missing("agentflow.agentchat.contrib.capabilities.text_compressors", "LLMLingua")
         _check_at_least(1, min_tokens=min_tokens)
-        self._text_compressor, self._compression_params = text_compressor, dict(compression_params or {})
+        self._text_compressor = text_compressor
+        self._compression_params = dict(compression_params or {})
         self._min_tokens, self._cache = min_tokens, cache
         self._filter_dict, self._exclude_filter = filter_dict, exclude_filter
 
@@ -227,7 +229,8 @@ class TextMessageContentName:
         return f"Added the speaker's name to {changed} messages.", changed > 0
 
     def _signed(self, name: str, text: str) -> str:
-        label, at_start = self._format_string.format(name=name), self._position == "start"
+        label = self._format_string.format(name=name)
+        at_start = self._position == "start"
         if not text or (self._deduplicate and (text.startswith(label) if at_start else text.endswith(label))):
             return text
         return label + text if at_start else text + label

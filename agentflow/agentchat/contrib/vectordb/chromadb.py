@@ -58,7 +58,8 @@ class ChromaVectorDB(VectorDB):
     def insert_docs(
         self, docs: list[Document], collection_name: str | None = None, upsert: bool = False, **kwargs: Any
     ) -> None:
-        collection, size = self.get_collection(collection_name), self.client.get_max_batch_size()
+        collection = self.get_collection(collection_name)
+        size = self.client.get_max_batch_size()
         write = collection.upsert if upsert else collection.add
         for start in range(0, len(docs), size):
             batch = docs[start : start + size]
@@ -66,7 +67,8 @@ class ChromaVectorDB(VectorDB):
             vectors: Any = [doc.get("embedding") for doc in batch]
             if any(vector is None for vector in vectors):
                 vectors = self._embed(texts)
-            ids, metadatas = [str(doc["id"]) for doc in batch], [doc.get("metadata") or None for doc in batch]
+            ids = [str(doc["id"]) for doc in batch]
+            metadatas = [doc.get("metadata") or None for doc in batch]
             write(ids=ids, documents=texts, embeddings=vectors, metadatas=metadatas, **kwargs)
 
     def update_docs(self, docs: list[Document], collection_name: str | None = None, **kwargs: Any) -> None:

@@ -181,7 +181,8 @@ class SQLiteVectorDB(VectorDB):
     @contextmanager
     def _transaction(self, *, writes: bool = False) -> Iterator[Any]:
         """Python's own sqlite3 often cannot load extensions, so this uses APSW."""
-        apsw, extension = require("apsw", "retrieval"), require("sqlite_vec", "retrieval")
+        apsw = require("apsw", "retrieval")
+        extension = require("sqlite_vec", "retrieval")
         with closing(apsw.Connection(str(scope_folder(self.path, self._scope) / "vectors.db"))) as db:
             db.set_busy_timeout(_BUSY_MILLISECONDS)
             db.enable_load_extension(True)

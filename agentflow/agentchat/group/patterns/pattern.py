@@ -72,7 +72,8 @@ class Pattern:
         if self.user_agent is None and any(message.get("name", STAND_IN) == STAND_IN for message in listed):
             stand_ins.append(ConversableAgent(STAND_IN, "The user.", llm_config=False, human_input_mode="ALWAYS"))
         wrappers = self._wrappers()
-        wrapped, executor = list(wrappers.values()), GroupToolExecutor()
+        wrapped = list(wrappers.values())
+        executor = GroupToolExecutor()
         speakers = [*self._members(), *stand_ins]
         group = SwarmGroup([executor, *speakers, *wrapped], max_round=max_rounds)
         group.allowed_speaker_transitions_dict = dict.fromkeys(group.agents, speakers)
@@ -91,7 +92,8 @@ class Pattern:
         for key, advice in (("recipient", "its `initial_agent`"), ("max_turns", "`max_rounds`")):
             if keys.get(key) is not None:
                 raise ConfigError(f"an entry with a `pattern` takes no `{key}`. Use {advice}.")
-        rounds, message = keys.get("max_rounds", 20), keys.get("message")
+        rounds = keys.get("max_rounds", 20)
+        message = keys.get("message")
         if not isinstance(rounds, int) or rounds < 1:
             raise ConfigError(f"`max_rounds` must be a whole number above 0, not {rounds!r:.80}.")
         is_written = not (message is None or callable(message))

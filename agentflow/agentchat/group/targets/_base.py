@@ -36,7 +36,8 @@ class TransitionTarget(BaseModel):
             swarm = current_swarm()
             if swarm is not None:
                 await swarm.prepare_for(route)
-            name, method = route.get("agent"), route.get("method")
+            name = route.get("agent")
+            method = route.get("method")
             ends = None if name or method else True
             return SpeakerSelectionResult(terminate=ends, agent_name=name, speaker_selection_method=method)
 

@@ -47,7 +47,8 @@ class FunctionTarget(TransitionTarget):
     def __init__(
         self, incoming_fn: Callable[..., Any], *, extra_args: dict[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        name, extra = name_of(incoming_fn), extra_args or {}
+        name = name_of(incoming_fn)
+        extra = extra_args or {}
         try:
             inspect.signature(incoming_fn).bind("", None, **extra)
         except TypeError as error:
