@@ -176,6 +176,26 @@ async def test_a_waiting_run_goes_on_in_new_code_and_its_ended_chats_stand(lab, 
     assert lab.calls == 2
 
 
+@pytest.mark.parametrize("engine", ["local", "temporal"])
+@pytest.mark.parametrize("dropped", ["draft", "print"])
+async def test_both_engines_let_a_deploy_drop_only_a_chat_that_has_not_run(lab, store, make_runtime, engine, dropped):
+    def opened(flows):
+        return make_runtime(flows) if engine == "temporal" else Runtime(flows, store)
+
+    async with opened(approval(lab)) as runtime:
+        await parked(await runtime.start("report", run_id="r"))
+    queue = [chat for chat in approval(lab)["report"] if chat["chat_id"] != dropped]
+    queue[0].pop("prerequisites", None)
+    async with opened({"report": queue}) as runtime:
+        run = await runtime.get("r")
+        await run.answer((await run.questions())[0].id, "yes")
+        if dropped == "draft":
+            with pytest.raises(RunChanged, match="'draft', which is not in this queue"):
+                await run.result()
+        else:
+            assert list(await run.result()) == ["draft", "review"]
+
+
 async def test_a_runs_own_budget_outlasts_a_worker_with_other_defaults(lab, make_service, make_runtime):
     flows = chain(lab, 3)
     async with make_service(flows) as service, make_runtime(flows, max_concurrency=7):

@@ -1,6 +1,8 @@
 """Many chats in one activity: who waits for whom, and what crosses from one worker to another."""
 
+import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -107,6 +109,26 @@ async def test_items_go_on_through_a_new_history(lab, make_runtime, monkeypatch)
         assert len(await histories(runtime)) >= 2
     assert [item.summary for item in results["a"].items] == [f"bot({n})" for n in range(40)]
     assert (len(results["b"].items), lab.calls) == (40, 80)
+
+
+async def test_nested_chats_stay_within_max_concurrency(lab, make_runtime):
+    async def count(request):
+        at_work.append(None)
+        most.append(len(at_work))
+        await asyncio.sleep(0.01)
+        at_work.pop()
+        return "counted"
+
+    at_work, most = [], []
+    config = {"model": "own", "model_client": SimpleNamespace(complete=count), "price": [0, 0]}
+    user, lead, helper = lab.plain("user"), lab.plain("lead"), lab.plain("helper", llm_config=config)
+    nested = [{"chat_id": n, "recipient": helper, "message": "help", "max_turns": 1} for n in range(4)]
+    lead.register_nested_chats(nested, trigger=user, use_async=True)
+    queue = [entry(user, lead, chat_id=n) for n in range(6)]
+    async with make_runtime({"f": queue}, max_concurrency=3) as runtime:
+        results = await (await runtime.start("f")).result()
+    assert [result.summary for result in results.values()] == ["counted"] * 6
+    assert len(most) == 24 and max(most) <= 3
 
 
 async def test_a_workflow_of_the_first_release_gives_way_to_a_new_one(lab, make_service, make_runtime, monkeypatch):
