@@ -9,6 +9,7 @@ import anyio
 
 from .._queue.inputs import BadRequest
 from .._queue.options import OnChange
+from .._state.context import enclosing_run
 from .._store import control
 from .._store.store import check_count
 from .._values.budget import Budget
@@ -35,6 +36,8 @@ class RunHandle:
         self._follower = Follower(setup, run_id, scope)
         self._was_joined = False
         """`start` found a run with this id."""
+        self._new_turn_of: str | None = None
+        """The session in which `start` created it."""
 
     def __repr__(self) -> str:
         return f"RunHandle(id={self.id!r}, scope={self.scope!r})"
@@ -92,6 +95,7 @@ class RunHandle:
 
     async def result(self) -> Any:
         """Wait for the run's end, then return or raise what `a_initiate_chats` or a flow's `a_run` would."""
+        self._refuse_to_wait_for_ever()
         state = await self._follower.end()
         ending, outcome = self._follower.channel.outcome or (None, None)
         # The `seq` alone could be that of a deleted run with this id.
@@ -101,6 +105,16 @@ class RunHandle:
             raise outcome
         results = own_copies(outcome)
         return results[FLOW_ID].output if FLOW_ID in results else results
+
+    def _refuse_to_wait_for_ever(self) -> None:
+        caller = enclosing_run()
+        if caller is None or caller.ended or self._new_turn_of is None:
+            return
+        if (self.scope, self._new_turn_of) in (*caller.outer_sessions, (caller.scope, caller.options.session)):
+            raise ConfigError(
+                f"Run {self.id!r} begins only after the turn of session {self._new_turn_of!r} that is waiting for it. "
+                "Do not wait for it here, or start it in another session."
+            )
 
     async def cancel(self) -> None:
         """Stop the run, and wait a few seconds at most until it has. A run that has ended stays as it is."""

@@ -172,6 +172,8 @@ class Runtime:
         if earlier := await self._engine._start(spec, job):
             _refuse_another(earlier, spec)
             run._was_joined = True
+        else:
+            run._new_turn_of = spec.session
         return run
 
     async def get(self, run_id: str, *, scope: str | None = None) -> RunHandle:

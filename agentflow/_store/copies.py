@@ -89,6 +89,7 @@ def erase(tx: Transaction, scope: str, session: str, gone: Gone, *, only: Run | 
         if (is_changed or only is not None) and not runs.is_owned(tx, run):
             texts.keep_only(tx, run.holder, _packed_rows(tx, run))
     tx.execute("DELETE FROM snapshots WHERE scope = ? AND session = ?", scope, session)
+    texts.release(tx, texts.of_snapshot(scope, session))
     tx.has_erased = True
 
 

@@ -67,7 +67,8 @@ def delete_session(tx: Transaction, scope: str, session: str) -> tuple[int, list
     count = _delete_all(tx, "r.scope = ? AND r.session = ?", scope, session)
     for table in ("sessions", "snapshots"):
         tx.execute(f"DELETE FROM {table} WHERE scope = ? AND session = ?", scope, session)
-    texts.release(tx, texts.of_session(scope, session))
+    for holder in (texts.of_session, texts.of_snapshot):
+        texts.release(tx, holder(scope, session))
     return count, code_folders.forget(tx, scope, f"session {session}")
 
 

@@ -52,7 +52,7 @@ def present(messages: list[Any]) -> list[Message]:
 def read(tx: Transaction, run: Run) -> tuple[Histories, int]:
     """The pinned session, and the number of rows that it took."""
     sql = "SELECT version, data FROM snapshots WHERE scope = ? AND session = ? AND version <= ?"
-    version, data = tx.row(sql, run.scope, run.session, run.session_version) or (0, "[]")
+    version, data = next(texts.select(tx, sql, run.scope, run.session, run.session_version), (0, "[]"))
     turns = _read(tx, run, "version > ? AND version <= ?", version, run.session_version)
     if any(turn.run[1] < version for turn in turns if turn.run != _BEGINNING[:2]):
         # A run from before the snapshot was resumed, and may have changed its turn.
@@ -71,10 +71,14 @@ def _in_order(turns: list[_Stored]) -> Iterator[_Stored]:
 
 
 def take_snapshot(tx: Transaction, run: Run) -> None:
+    assert run.session is not None
     where = (run.scope, run.session)
     latest = tx.value("SELECT version FROM snapshots WHERE scope = ? AND session = ?", *where)
     if (latest or 0) < run.session_version:
-        row = (*where, run.session_version, dumps_plain(list(pinned(tx, run).items())))
+        packer = texts.Packer(texts.of_snapshot(*where), set())
+        row = (*where, run.session_version, packer.pack_files(dumps_plain(list(pinned(tx, run).items()))))
+        texts.release(tx, packer.holder)
+        texts.save(tx, [packer])
         update = "ON CONFLICT (scope, session) DO UPDATE SET version = excluded.version, data = excluded.data"
         tx.insert("snapshots", [row], update)
 

@@ -28,6 +28,7 @@ LONGEST_UNCUT = 4096
 
 MARK = "\x01"
 _REFERENCE = re.compile(f"{MARK}(.{{22}})")
+_FILE = re.compile(rf'"((?:data:[\w/+.-]+;base64,)?[A-Za-z0-9+/=]{{{SHORTEST_SHARED},}}+)"')
 _SMALLEST_GROUP, _USUAL_GROUP, _LARGEST_GROUP = 96, 256, 1024
 _LARGEST_TOP = 384
 """It is more than a line that is not shared, so that grouping always ends."""
@@ -49,6 +50,10 @@ def of_run(scope: str, number: int) -> Holder:
 
 def of_session(scope: str, session: str) -> Holder:
     return Holder(scope, f"session {session}")
+
+
+def of_snapshot(scope: str, session: str) -> Holder:
+    return Holder(scope, f"snapshot {session}")
 
 
 class Packer:
@@ -78,6 +83,12 @@ class Packer:
         packed = self._shorten(b'"'.join(pieces).replace(b"\2", b'\\"'), _IN_JSON).decode()
         if self.new:
             self.roots.update(self.new.keys() & _REFERENCE.findall(packed))
+        return packed
+
+    def pack_files(self, data: str) -> str:
+        """Take out only the data of files, so that the row can be read back without many others."""
+        packed = _FILE.sub(lambda file: f'"{self._share(file[1].encode(), _IN_TEXT).decode()}"', data)
+        self.roots.update(self.new.keys() & _REFERENCE.findall(packed))
         return packed
 
     def _share(self, text: bytes, separators: Sequence[bytes]) -> bytes:

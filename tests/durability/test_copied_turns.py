@@ -1,12 +1,13 @@
 """Deleting a run takes its text out of the records of its session's later runs."""
 
+import base64
 import json
 import threading
 from datetime import timedelta
 
 import pytest
 
-from agentflow import GroupChat, GroupChatManager, Runtime, flow, register_function
+from agentflow import File, GroupChat, GroupChatManager, Runtime, Store, flow, register_function
 from agentflow.agentchat.contrib.society_of_mind_agent import SocietyOfMindAgent
 from tests.durability.test_later_turns import everything_in
 from tests.support.lab import eventually, tool_calls
@@ -145,3 +146,15 @@ async def test_a_turn_that_is_at_work_erases_its_copies_when_it_stops(lab, where
         assert await run.result() == "done"
         assert "SECRET" not in everything_in(where)
         assert (await runtime.store.load(run.id)).value == "done"
+
+
+async def test_a_long_session_keeps_a_file_once_and_loses_it_with_its_turn(lab, where):  # noqa: F811
+    image = b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 30
+    data, bot = base64.b64encode(image).decode(), lab.bot("bot", lambda _: "noted")
+    await bot.a_ask(["Look.", File(image)], store=where, session="s", run_id="gone")
+    async with Store(where) as store:
+        for number in range(22):
+            await bot.a_ask(f"turn {number}", store=store, session="s")
+        assert data in json.dumps(lab.requests["bot"][-1]) and everything_in(where).count(data) == 1
+        await store.delete("gone")
+        assert data not in everything_in(where)

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from agentflow import RunBusy, Store, ToolContext, flow, register_function
+from agentflow import ConfigError, RunBusy, Store, ToolContext, flow, register_function
 from tests.support.lab import eventually, tool_calls
 
 pytestmark = pytest.mark.anyio
@@ -116,3 +116,17 @@ async def test_a_tool_may_start_a_turn_of_its_own_session(lab, where):
 
     bot = lab.bot("bot", tool_calls(("consult", {})), functions=[consult])
     assert (await bot.a_ask("a", **options)).summary == "bot(expert(q))"
+
+
+async def test_a_turn_cannot_wait_for_the_next_turn_of_its_session(lab, make_runtime):
+    @flow
+    async def turn(is_first: bool) -> str:
+        if is_first:
+            later = await runtime.start("turn", inputs={"is_first": False}, session="s", run_id="later")
+            with pytest.raises(ConfigError, match="begins only after"):
+                await later.result()
+        return "done"
+
+    async with make_runtime({"turn": turn}) as runtime:
+        assert await (await runtime.start("turn", inputs={"is_first": True}, session="s")).result() == "done"
+        assert await (await runtime.get("later")).result() == "done"
