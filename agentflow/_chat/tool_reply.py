@@ -24,12 +24,13 @@ from .._replay.journal import digest
 from .._state.context import current
 from .._state.deps import deps_of
 from .._state.event_bus import ToolCutOff
-from .._state.sessions import NOT_RUN, reply_with, tool_results
+from .._state.sessions import reply_with, tool_results
 from .._state.user_values import changed_inputs
 from .._tools.arguments import parse_arguments
 from .._tools.files import WithFiles
 from .._tools.schemas import ToolContext
 from .._tools.tool import Tool, ToolCall, options_of
+from .._values.approvals import NOT_RUN
 from .._values.calls import FunctionCall, wrapped
 from .._values.errors import CONTROL_ERRORS
 from .._values.events import ToolEnded, ToolStarted

@@ -7,6 +7,7 @@ from typing import Any
 
 from .._queue.graph import Graph
 from .._replay.journal import Journal, digest
+from .._values.approvals import NOT_RUN
 from .._values.messages import Message, copied
 from .._values.records import Histories, RunLog, Turn
 from .._values.results import ChatId
@@ -17,7 +18,6 @@ from .settings import Change, patch_between
 from .user_values import pin
 
 NO_RESULT = "The turn stopped before this call had a result. It may or may not have run."
-NOT_RUN = "The turn stopped while it waited for an approval, so this call did not run."
 
 
 class Session:

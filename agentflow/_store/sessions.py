@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from .._values.approvals import NOT_RUN
 from .._values.messages import Message
 from .._values.records import Histories, Turn
 from .._values.results import ChatId
@@ -25,6 +26,7 @@ from .transaction import Row, Transaction
 
 _SELECT = "SELECT run, pinned, chat, position, pair, kept, messages FROM sessions WHERE scope = ? AND session = ?"
 _BEGINNING = (0, 0, "", 0)
+_NOT_YET_RUN = "This call needs an approval, and has not run yet."
 
 MOST_ROWS_READ = 32
 """A run that has to read more takes a new snapshot."""
@@ -91,8 +93,21 @@ def conversation(tx: Transaction, scope: str, session: str) -> list[Message]:
 def said_by_turn(tx: Transaction, scope: str, session: str) -> Iterator[tuple[int, str, Iterator[Message]]]:
     """The run's number, the chat's key and the messages of each turn."""
     rows = texts.select(tx, f"{_SELECT} ORDER BY version", scope, session)
+    sql = "SELECT run FROM runs WHERE scope = ? AND session = ? AND state IN ('queued', 'running', 'waiting')"
+    unfinished = {number for (number,) in tx.rows(sql, scope, session)}
     for turn in _in_order(_turns_in(rows)):
-        yield turn.run[0], turn.chat, _said_once(turn.transcripts)
+        messages = _said_once(turn.transcripts)
+        yield turn.run[0], turn.chat, map(_still_open, messages) if turn.run[0] in unfinished else messages
+
+
+def _still_open(message: Message) -> Message:
+    """A parked turn is stored as it would stand if its run were cancelled, which has not happened."""
+    if message.get("role") != "tool" or not isinstance(message.get("content"), str):
+        return message
+    shown = message | {"content": message["content"].replace(NOT_RUN, _NOT_YET_RUN)}
+    if results := message.get("tool_responses"):
+        shown["tool_responses"] = [_still_open(result) for result in results]
+    return shown
 
 
 def _said_once(transcripts: Histories) -> Iterator[Message]:

@@ -7,6 +7,8 @@ import re
 from .errors import ConfigError
 
 HOW_TO_ANSWER = "Answer 'yes' to allow the call exactly as it is, or 'no', which a reason may follow."
+NOT_RUN = "The turn stopped while it waited for an approval, so this call did not run."
+"""A call's result in a session's turn, until the run goes on."""
 
 # Stored runs replay by this set, so it never changes. Any other yes is recorded as "yes".
 _RECORDED_YES = {"y", "yes", "ok", "approve", "approved", "true"}

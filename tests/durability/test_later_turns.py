@@ -124,6 +124,8 @@ async def test_a_call_that_was_never_approved_did_not_run(lab, where, is_restart
             await (await runtime.get("r")).cancel()
         await (await runtime.start("turn", session="s")).result()
     told = [message["content"] for message in lab.requests["bot"][-1]["messages"] if message["role"] == "tool"]
+    async with Store(where) as store:
+        assert "did not run" in json.dumps(await store.session_messages("s"))
     assert told[0] == "found" and ["did not run" in text for text in told] == [False, True, True]
 
 
@@ -138,9 +140,10 @@ async def test_an_approved_call_is_in_doubt_while_it_runs(lab, where):  # noqa: 
     async with Runtime(flows, where) as runtime:
         await eventually((await runtime.start("turn", session="s", run_id="r")).questions)
     async with Runtime(flows, where) as runtime:
-        assert "did not run" in json.dumps(await runtime.store.session_messages("s"))
+        waiting = json.dumps(await runtime.store.session_messages("s"))
+        assert "has not run yet" in waiting and "did not run" not in waiting
         run = await runtime.get("r")
         await run.approve()
         await run.result()
         assert (await runtime.store.session_messages("s"))[2]["content"] == "found\n\nrefunded\n\nfound"
-    assert "did not run" not in json.dumps(left_by_a_crash) and "may or may not" in json.dumps(left_by_a_crash)
+    assert "not run" not in json.dumps(left_by_a_crash) and "may or may not" in json.dumps(left_by_a_crash)
