@@ -5,16 +5,7 @@ import pytest
 from pydantic import BaseModel, Field, create_model
 
 from agentflow import ModelRefusal, Usage
-from tests.models.calling import (
-    ADD,
-    HI,
-    Watcher,
-    ask,
-    ask_twice,
-    error,
-    new_model,
-    reserved,
-)
+from tests.models.calling import ADD, HI, Watcher, ask, ask_twice, error, new_model, reserved
 from tests.models.vendors import ALL, NATIVE_APIS, Broken, Raw, Said, Vendor
 
 pytestmark = pytest.mark.anyio

@@ -4,9 +4,7 @@ import re
 
 import pytest
 
-from tests.models.calling import (
-    error,
-)
+from tests.models.calling import error
 from tests.models.test_contract import TWO_CALLS, Verdict, agent, run, with_add
 from tests.models.vendors import Vendor, chat, responses
 from tests.support.lab import entry

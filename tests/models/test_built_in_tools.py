@@ -6,14 +6,7 @@ import pytest
 
 import agentflow
 from agentflow import Budget, ConfigError, ModelError
-from tests.models.calling import (
-    ADD,
-    HI,
-    Watcher,
-    ask,
-    ask_twice,
-    reserved,
-)
+from tests.models.calling import ADD, HI, Watcher, ask, ask_twice, reserved
 from tests.models.vendors import Raw, Said, Vendor
 from tests.models.vendors.common import as_events
 from tests.support.lab import entry

@@ -21,16 +21,7 @@ from botocore.validate import validate_parameters
 from pydantic import create_model
 
 from agentflow import ConfigError, ModelAccessDenied, ModelUnavailable
-from tests.models.calling import (
-    ADD,
-    HI,
-    Watcher,
-    ask,
-    ask_twice,
-    attempts,
-    error,
-    request_for,
-)
+from tests.models.calling import ADD, HI, Watcher, ask, ask_twice, attempts, error, request_for
 from tests.models.vendors import Vendor
 
 pytestmark = pytest.mark.anyio

@@ -9,14 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentflow import a_initiate_chats
-from tests.models.calling import (
-    ADD,
-    HI,
-    pair,
-    reasoning_of,
-    refuse,
-    request_for,
-)
+from tests.models.calling import ADD, HI, pair, reasoning_of, refuse, request_for
 from tests.models.vendors import ALL, Vendor
 from tests.support.lab import entry
 

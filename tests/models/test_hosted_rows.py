@@ -3,10 +3,7 @@
 import pytest
 
 import agentflow
-from tests.models.calling import (
-    error,
-    new_model,
-)
+from tests.models.calling import error, new_model
 from tests.models.test_contract import Verdict, agent, run, with_add
 from tests.models.vendors import Vendor
 from tests.support.lab import entry

@@ -7,9 +7,7 @@ import httpx
 import pytest
 
 from agentflow import ConfigError, ModelAccessDenied, config_list_from_dotenv, config_list_openai_aoai
-from tests.models.calling import (
-    create,
-)
+from tests.models.calling import create
 from tests.models.vendors import ALL
 
 pytestmark = pytest.mark.anyio

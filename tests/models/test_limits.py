@@ -13,12 +13,7 @@ import pytest
 
 from agentflow import ModelError, ModelUnavailable, OpenAIWrapper
 from agentflow._models import gate, pace, rate_limit
-from tests.models.calling import (
-    HI,
-    as_llm_config,
-    create,
-    refuse,
-)
+from tests.models.calling import HI, as_llm_config, create, refuse
 from tests.models.vendors import Vendor
 
 REPLY = {"choices": [{"message": {"content": "ok"}}], "usage": {"prompt_tokens": 90, "completion_tokens": 10}}

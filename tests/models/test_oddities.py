@@ -10,16 +10,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from agentflow import ContextOverflow, ModelRefusal
-from tests.models.calling import (
-    ADD,
-    HI,
-    Watcher,
-    ask,
-    ask_twice,
-    attempts,
-    create,
-    error,
-)
+from tests.models.calling import ADD, HI, Watcher, ask, ask_twice, attempts, create, error
 from tests.models.vendors import Raw, Said, Vendor
 from tests.models.vendors.common import as_events, pieces
 

@@ -10,10 +10,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
 from agentflow import ConfigError
-from tests.models.calling import (
-    ADD,
-    request_for,
-)
+from tests.models.calling import ADD, request_for
 
 pytestmark = pytest.mark.anyio
 

@@ -6,13 +6,7 @@ import pytest
 from pydantic import create_model
 
 from agentflow import ContextOverflow, InvalidOutput
-from tests.models.calling import (
-    ADD,
-    Watcher,
-    ask,
-    reserved,
-    with_results,
-)
+from tests.models.calling import ADD, Watcher, ask, reserved, with_results
 from tests.support.local_model import local_model  # noqa: F401
 
 # The first test's time includes downloading and converting the model.

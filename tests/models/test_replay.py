@@ -4,16 +4,7 @@ import json
 
 import pytest
 
-from tests.models.calling import (
-    ADD,
-    HI,
-    Watcher,
-    ask,
-    ask_twice,
-    error,
-    new_model,
-    with_results,
-)
+from tests.models.calling import ADD, HI, Watcher, ask, ask_twice, error, new_model, with_results
 from tests.models.vendors import Raw, Said, Vendor
 from tests.models.vendors.common import as_events
 

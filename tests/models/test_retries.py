@@ -17,18 +17,7 @@ from agentflow import (
     ModelTimeout,
     ModelUnavailable,
 )
-from tests.models.calling import (
-    ADD,
-    AT_ONCE,
-    HI,
-    Watcher,
-    ask,
-    ask_twice,
-    attempts,
-    error,
-    new_model,
-    reserved,
-)
+from tests.models.calling import ADD, AT_ONCE, HI, Watcher, ask, ask_twice, attempts, error, new_model, reserved
 from tests.models.vendors import NATIVE_APIS, Raw, Said, Vendor
 from tests.support.clock import skip_ahead
 from tests.support.lab import eventually

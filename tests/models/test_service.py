@@ -9,18 +9,7 @@ from pydantic import BaseModel, SecretStr
 from agentflow import Budget, BudgetExceeded, ConfigError, a_initiate_chats
 from agentflow.cache.in_memory_cache import InMemoryCache
 from agentflow.testing import ScriptedModel
-from tests.models.calling import (
-    ADD,
-    HI,
-    Watcher,
-    ask,
-    ask_twice,
-    create,
-    error,
-    pair,
-    reasoning_of,
-    request_for,
-)
+from tests.models.calling import ADD, HI, Watcher, ask, ask_twice, create, error, pair, reasoning_of, request_for
 from tests.models.vendors import Said, Vendor
 from tests.support.lab import entry as chat
 

@@ -3,11 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentflow import ConfigError, ContextOverflow, OpenAIWrapper
-from tests.models.calling import (
-    ADD,
-    ask,
-    error,
-)
+from tests.models.calling import ADD, ask, error
 from tests.models.vendors import Vendor
 
 pytestmark = pytest.mark.anyio

@@ -7,12 +7,7 @@ import pytest
 
 import agentflow
 from agentflow import Budget, BudgetExceeded, ContextOverflow, ModelError, ModelRefusal, ModelUnavailable
-from tests.models.calling import (
-    ask,
-    attempts,
-    create,
-    error,
-)
+from tests.models.calling import ask, attempts, create, error
 from tests.models.vendors import NATIVE_APIS, Raw, Said, Vendor
 from tests.models.vendors.common import as_events
 from tests.support.lab import entry

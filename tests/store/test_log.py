@@ -6,16 +6,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from agentflow import (
-    Agent,
-    AgentflowError,
-    ConfigError,
-    ModelError,
-    RunChanged,
-    Runtime,
-    Store,
-    step,
-)
+from agentflow import Agent, AgentflowError, ConfigError, ModelError, RunChanged, Runtime, Store, step
 from tests.store.runs import (
     Gate,
     Meter,

@@ -9,20 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from agentflow import (
-    Cache,
-    Store,
-    StoreError,
-)
-from tests.store.runs import (
-    Meter,
-    copy,
-    finished,
-    output_of,
-    run,
-    sql,
-    texts,
-)
+from agentflow import Cache, Store, StoreError
+from tests.store.runs import Meter, copy, finished, output_of, run, sql, texts
 from tests.support.limits import set_limits
 
 pytestmark = pytest.mark.anyio

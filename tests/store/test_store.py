@@ -7,16 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from agentflow import (
-    Cache,
-    ConfigError,
-    RunBusy,
-    RunNotFound,
-    Runtime,
-    Store,
-    StoreError,
-    register_function,
-)
+from agentflow import Cache, ConfigError, RunBusy, RunNotFound, Runtime, Store, StoreError, register_function
 from tests.store.runs import (
     Gate,
     Meter,

@@ -9,12 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentflow import (
-    ConfigError,
-    ConversableAgent,
-    ModelError,
-    ModelUnavailable,
-)
+from agentflow import ConfigError, ConversableAgent, ModelError, ModelUnavailable
 from tests.support.exchanges import another_run, config_for, fetch
 from tests.support.lab import eventually
 from tests.support.limits import set_limits

@@ -5,10 +5,7 @@ import ssl
 import pytest
 import trustme
 
-from agentflow import (
-    ConfigError,
-    ModelUnavailable,
-)
+from agentflow import ConfigError, ModelUnavailable
 from tests.support.exchanges import fetch
 from tests.support.wire import WireServer, tls_for
 

@@ -7,11 +7,7 @@ import httpx
 import httpx2
 import pytest
 
-from agentflow import (
-    ConfigError,
-    ModelError,
-    ModelUnavailable,
-)
+from agentflow import ConfigError, ModelError, ModelUnavailable
 from tests.support.exchanges import check_cancelling, fetch, fetch_sync
 from tests.support.lab import eventually
 from tests.support.programs import free_port
