@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
+import json
 import warnings
 from collections.abc import Awaitable, Callable
+from dataclasses import asdict, replace
 from typing import Any, cast
 
 import anyio
+from pydantic import BaseModel, TypeAdapter
+from pydantic_core import to_jsonable_python
 
 from .._concurrency import bridge
 from .._concurrency.single_flight import single_flight
 from .._values.calls import ModelReply
 from .._values.errors import ConfigError
 from .._values.secrets import scrub
-from .entries import decode, encode, key_of
 
+FORMAT = 1
 WRITE_SECONDS = 10.0
 
 
@@ -74,6 +80,43 @@ async def _write(cache: Any, key: str, reply: ModelReply) -> str | None:
     except Exception as error:
         _warn("A reply could not be cached, so it will be paid for again next time", error)
     return entry
+
+
+def key_of(identity: Any, scope: str | None) -> str:
+    """Raises `TypeError` or `ValueError` if the request holds something that has no stable form."""
+    text = json.dumps([scope, identity], sort_keys=True, separators=(",", ":"), default=_stable_form)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _stable_form(value: Any) -> Any:
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        return value.model_json_schema()
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    return to_jsonable_python(value, bytes_mode="base64")
+
+
+def encode(reply: ModelReply) -> str:
+    fields = asdict(replace(reply, raw=None))
+    del fields["raw"]
+    return json.dumps({"format": FORMAT, "reply": fields})
+
+
+def decode(entry: Any) -> ModelReply | None:
+    """A fresh reply, marked as cached, or None if this is not an entry that we can read."""
+    try:
+        stored = json.loads(entry)
+        if stored["format"] != FORMAT:
+            return None
+        reply = _reply_adapter().validate_python(stored["reply"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    return replace(reply, usage=replace(reply.usage, cached=True), raw=None)
+
+
+@functools.cache
+def _reply_adapter() -> TypeAdapter[ModelReply]:
+    return TypeAdapter(ModelReply)
 
 
 def _warn(what: str, error: Exception) -> None:
