@@ -12,7 +12,7 @@ from ._concurrency import bridge
 from ._executors.base import DEFAULT_TIMEOUT, PYTHON_VARIANTS, TIMEOUT_MSG, decide_use_docker
 from ._executors.fences import UNKNOWN, fenced_blocks, infer_lang
 from ._values.errors import ConfigAssertion
-from ._values.left_out import NO_SUBMODULES, explain_missing
+from ._values.left_out import NO_SUBMODULES, explaining_missing
 from ._values.messages import text_of
 
 __all__ = [
@@ -116,5 +116,4 @@ def create_virtual_env(dir_path: str, **env_args: Any) -> SimpleNamespace:
     return builder.ensure_directories(dir_path)
 
 
-def __getattr__(name: str) -> object:
-    raise explain_missing(__name__, name)
+__getattr__ = explaining_missing(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ._values.errors import ConfigError
-from ._values.left_out import explain_missing
+from ._values.left_out import explaining_missing
 
 __all__ = [
     "check_graph_validity",
@@ -72,5 +72,4 @@ def _names(agents: Sequence[Any]) -> str:
     return ", ".join(dict.fromkeys(str(getattr(agent, "name", agent)) for agent in agents))
 
 
-def __getattr__(name: str) -> object:
-    raise explain_missing(__name__, name)
+__getattr__ = explaining_missing(__name__)

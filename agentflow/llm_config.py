@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 from ._values.errors import ConfigError
-from ._values.left_out import NO_SUBMODULES, explain_missing
+from ._values.left_out import NO_SUBMODULES, explaining_missing
 from ._values.messages import copied
 
 __all__ = ["LLMConfig"]
@@ -185,5 +185,4 @@ def _masked(value: Any) -> Any:
     return re.sub(r"://[^/\s]*@", "://**********@", value) if isinstance(value, str) else value
 
 
-def __getattr__(name: str) -> object:
-    raise explain_missing(__name__, name)
+__getattr__ = explaining_missing(__name__)

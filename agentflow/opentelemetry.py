@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from . import otel
-from ._values.left_out import NO_SUBMODULES, explain_missing
+from ._values.left_out import NO_SUBMODULES, explaining_missing
 
 __all__ = ["instrument_agent", "instrument_llm_wrapper", "instrument_pattern"]
 __path__ = NO_SUBMODULES
@@ -30,5 +30,4 @@ def instrument_llm_wrapper(*, tracer_provider: Any, capture_messages: bool = Fal
     otel._keep_tracing(tracer_provider, capture_messages)
 
 
-def __getattr__(name: str) -> object:
-    raise explain_missing(__name__, name)
+__getattr__ = explaining_missing(__name__)

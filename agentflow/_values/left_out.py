@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
 _GROUPS = "Use initiate_group_chat from agentflow.agentchat, with the patterns and handoffs of its `group`."
 _TOOLS = "Register a plain function as a tool, with register_function or functions=[...]."
@@ -133,6 +134,15 @@ def explain_missing(module: str, name: str) -> AttributeError:
     """What a module's `__getattr__` raises."""
     text = _explanation(f"{module}.{name}") or f"module {module!r} has no attribute {name!r}"
     return AttributeError(text, name=name, obj=sys.modules.get(module))
+
+
+def explaining_missing(module: str) -> Callable[[str], object]:
+    """The `__getattr__` of a module that has no names besides its own."""
+
+    def look_up(name: str) -> object:
+        raise explain_missing(module, name)
+
+    return look_up
 
 
 def _explanation(name: str) -> str | None:

@@ -13,7 +13,7 @@ from .._executors.docker import DockerCommandLineCodeExecutor
 from .._executors.factory import CodeExecutorFactory
 from .._executors.local import LocalCommandLineCodeExecutor
 from .._executors.sandbox import SandboxCommandLineCodeExecutor
-from .._values.left_out import explain_missing
+from .._values.left_out import explaining_missing
 
 __all__ = [
     "CodeBlock",
@@ -27,6 +27,4 @@ __all__ = [
     "SandboxCommandLineCodeExecutor",
 ]
 
-
-def __getattr__(name: str) -> object:
-    raise explain_missing(__name__, name)
+__getattr__ = explaining_missing(__name__)

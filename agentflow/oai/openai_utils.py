@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from .._models.endpoints import is_own_address, takes_openai_key
 from .._values.errors import ConfigAssertion, ConfigError
-from .._values.left_out import NO_SUBMODULES, explain_missing
+from .._values.left_out import NO_SUBMODULES, explaining_missing
 from ._config_files import load_env_file, parse_config_list, read_text
 
 __all__ = [
@@ -231,5 +231,4 @@ def get_key(config: Mapping[str, Any]) -> str:
     return json.dumps({key: value for key, value in config.items() if key not in NON_CACHE_KEY}, sort_keys=True)
 
 
-def __getattr__(name: str) -> object:
-    raise explain_missing(__name__, name)
+__getattr__ = explaining_missing(__name__)

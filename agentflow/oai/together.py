@@ -1,9 +1,6 @@
-from .._values.left_out import NO_SUBMODULES, explain_missing
+from .._values.left_out import NO_SUBMODULES, explaining_missing
 from ._entries import TogetherLLMConfigEntry
 
 __all__ = ["TogetherLLMConfigEntry"]
 __path__ = NO_SUBMODULES
-
-
-def __getattr__(name: str) -> object:
-    raise explain_missing(__name__, name)
+__getattr__ = explaining_missing(__name__)

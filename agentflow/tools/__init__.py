@@ -1,6 +1,6 @@
 """AG2's tool objects: a function with its name and description, sets of them, and parameters that models never see."""
 
-from .._values.left_out import explain_missing
+from .._values.left_out import explaining_missing
 from ..function_utils import get_function_schema, load_basemodels_if_needed, serialize_to_str
 from .dependency_injection import BaseContext, ChatContext, Depends
 from .tool import Tool, tool
@@ -18,6 +18,4 @@ __all__ = [
     "tool",
 ]
 
-
-def __getattr__(name: str) -> object:
-    raise explain_missing(__name__, name)
+__getattr__ = explaining_missing(__name__)

@@ -1,6 +1,6 @@
 """Swarms: groups whose agents hand the conversation to each other, and share context variables."""
 
-from ..._values.left_out import explain_missing
+from ..._values.left_out import explaining_missing
 from ._conditions import (
     ContextStrLLMCondition,
     ExpressionAvailableCondition,
@@ -55,6 +55,4 @@ __all__ = [
     "TerminateTarget",
 ]
 
-
-def __getattr__(name: str) -> object:
-    raise explain_missing(__name__, name)
+__getattr__ = explaining_missing(__name__)
