@@ -102,6 +102,8 @@ class RunAttempt:
             except Exception as error:
                 self._keep(error)
                 raise
+            finally:
+                self._source.close()
             self._keep(results)
         for chat_id, result in results.items():
             if result.error is not None:

@@ -163,6 +163,11 @@ class Source:
             elif event.type == "chat_ended":
                 self._replies = {call: reply for call, reply in self._replies.items() if call[0] != event.chat_id}
 
+    def close(self) -> None:
+        """The attempt is over. If it lost its claim, no event has ended its calls."""
+        with self._relay.lock:
+            self._replies = {}
+
     def repeat(self, address: str) -> None:
         """Send the text so far of each call in flight."""
         for reply in self._replies.values():

@@ -105,8 +105,8 @@ class _Work:
         self.chains = payloads.unpack_chains(share.chains)
         self.slots = shares.slots.take(len(self.chains))
         self.attempt = in_store(shares.setup.store, share.attempt)
-        source = shares.setup.relay.source((share.attempt.run_id, share.attempt.scope), has_own_channel=False)
-        self.host = Host("", source.put, shares.setup.question_timeout)
+        self._source = shares.setup.relay.source((share.attempt.run_id, share.attempt.scope), has_own_channel=False)
+        self.host = Host("", self._source.put, shares.setup.question_timeout)
         self.scope = anyio.CancelScope()
         self.unreported: list[Ending] = []
         self.is_stopped = False
@@ -160,6 +160,7 @@ class _Work:
                     raise
             finally:
                 run.ended = True
+                self._source.close()
 
     async def _planned(self) -> Planned | None:
         while True:

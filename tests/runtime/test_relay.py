@@ -130,3 +130,15 @@ async def test_a_reader_that_comes_mid_reply_gets_its_start_unless_it_may_have_i
             assert channel.take(new, 0) == ([], 1)
             assert [token.text for token in channel.take(new, 1)[0]] == ["ab", "c"]
             assert [token.text for token in channel.take(reconnected, 1)[0]] == ["c"]
+
+
+async def test_a_reply_that_was_cut_off_is_not_sent_to_a_later_reader():
+    sender = relay.Relay()
+    sender.notices = Notices(None)
+    sender.notices._wake = lambda: None
+    source = sender.source(("r", None), has_own_channel=False)
+    source.put(Token(seq=1, chat_id=1, call_id="c", agent="bot", text="half a"))
+    source.repeat("early")
+    source.close()
+    source.repeat("late")
+    assert [address for address, _ in sender.notices.take()] == ["early"]

@@ -138,7 +138,9 @@ async def events(store, run_id="r", scope=None):
     found, last = [], (await store.load(run_id, scope=scope)).last_seq
     async with handle(store, run_id, scope) as stored, aclosing(stored.events()) as stream:
         while len(found) < last:
-            found.append(await anext(stream))
+            event = await anext(stream)
+            if event.type != "token":
+                found.append(event)
     return found
 
 
