@@ -201,6 +201,29 @@ async def test_a_process_frozen_inside_a_transaction_is_cut_off(stores, postgres
     assert await control.status(stores[0], "r", None) == "done"
 
 
+async def test_a_writer_that_stalls_halfway_through_a_sending_is_cut_off_by_one_that_waits(stores, monkeypatch):
+    has_stalled, may_go_on = threading.Event(), threading.Event()
+
+    def stall(tx):
+        if not has_stalled.is_set():
+            runs.find(tx, "r", None)
+            tx._session._wire.send_query_params(b"SELECT 1", None)
+            tx._session._wire.send_flush_request()
+            tx._session._wire.flush()
+            has_stalled.set()
+            may_go_on.wait(30)
+
+    monkeypatch.setattr(locks, "FROZEN_SECONDS", 0.5)
+    stalled = asyncio.create_task(stores[0]._write(stall))
+    await asyncio.to_thread(has_stalled.wait, 30)
+    try:
+        await finished(stores[1])
+    finally:
+        may_go_on.set()
+        await asyncio.wait([stalled])
+    assert (await control.status(stores[1], "r", None), stalled.exception()) == ("done", None)
+
+
 async def test_a_copy_waits_for_a_slow_source(stores, monkeypatch):
     pages = copying._pages
 

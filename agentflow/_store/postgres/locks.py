@@ -32,14 +32,19 @@ _CLASHES = (errors.UniqueViolation, errors.LockNotAvailable, errors.DeadlockDete
 _STORE_LOCK = int.from_bytes(b"AgFl")
 _CLOCKS = "date_part('epoch', clock_timestamp()), date_part('epoch', pg_postmaster_start_time()), pg_backend_pid()"
 _USE_SCHEMA = "set_config('search_path', 'agentflow', true)"
-_BE_PATIENT = "set_config('lock_timeout', '10s', true)"
-_PREPARE_TO_WRITE = f"SELECT {_USE_SCHEMA}, {_BE_PATIENT}, set_config('idle_in_transaction_session_timeout', $1, true)"
+_BE_PATIENT = "set_config('lock_timeout', $1, true)"
+_PREPARE_TO_WRITE = f"SELECT {_USE_SCHEMA}, {_BE_PATIENT}, set_config('idle_in_transaction_session_timeout', $2, true)"
 # The other columns are worked out after the count, so once the locks are held.
 _WAIT_FOR_LOCKS = (
     f"SELECT {_CLOCKS}, set_config('lock_timeout', '250ms', true), count(pg_advisory_xact_lock(key)) "
     "FROM unnest($1::bigint[]) key"
 )
 _PREPARE_TO_READ = f"SELECT {_CLOCKS}, {_USE_SCHEMA}"
+_CUT_OFF_STALLED_WRITERS = (
+    "SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid) "
+    f"WHERE locktype = 'advisory' AND (classid, objid, objsubid) = (0, {_STORE_LOCK}, 1) AND granted "
+    "AND datname = current_database() AND wait_event = 'ClientRead' AND state_change < now() - $1::interval"
+)
 
 
 class StartAgain(Exception):
@@ -63,6 +68,10 @@ class Locks:
         self._clashes += 1
         self.is_whole_store = self._clashes >= MOST_CLASHES
         return True
+
+
+def _patience() -> str:
+    return f"{2 * FROZEN_SECONDS}s"
 
 
 def _key(name: str) -> int:
@@ -102,7 +111,7 @@ class LockingTransaction(Transaction):
             prepare += f", pg_advisory_xact_lock_shared({_STORE_LOCK})"
             keys = [locks.own, *sorted(locks.keys)]
         begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
-        return [(begin, ()), (prepare, [f"{FROZEN_SECONDS}s"]), (_WAIT_FOR_LOCKS, [keys])]
+        return [(begin, ()), (prepare, [_patience(), f"{FROZEN_SECONDS}s"]), (_WAIT_FOR_LOCKS, [keys])]
 
     def _send(self) -> list[Row]:
         """Returns the rows of the last statement."""
@@ -114,9 +123,13 @@ class LockingTransaction(Transaction):
                 if sql in (_WAIT_FOR_LOCKS, _PREPARE_TO_READ):
                     self._clocks = Clocks(*rows[0][:3])
         except errors.LockNotAvailable as error:
-            if self._clocks is None:
-                raise psycopg.OperationalError(str(error)) from None  # After so long, it is no mere clash.
-            raise
+            if self._clocks is not None:
+                raise
+            self.roll_back()
+            # The server ends an idle transaction by itself, but not one that stalled halfway through a sending.
+            if self._session.rows(_CUT_OFF_STALLED_WRITERS, f"{FROZEN_SECONDS}s"):
+                raise StartAgain from None
+            raise psycopg.OperationalError(str(error)) from None  # After so long, it is no mere clash.
         return rows
 
     def commit(self) -> None:
@@ -128,6 +141,7 @@ class LockingTransaction(Transaction):
 
     def roll_back(self) -> None:
         if self._has_begun:
+            self._has_begun = False
             with suppress(psycopg.Error):
                 self._session.rows("ROLLBACK")
 
@@ -146,7 +160,7 @@ class LockingTransaction(Transaction):
         if is_first:
             if self._unsent:
                 self._send()
-            self._unsent, self._clocks = [(f"SELECT {_BE_PATIENT}", ()), (_WAIT_FOR_LOCKS, [keys])], None
+            self._unsent, self._clocks = [(f"SELECT {_BE_PATIENT}", [_patience()]), (_WAIT_FOR_LOCKS, [keys])], None
         elif not self.value("SELECT bool_and(pg_try_advisory_xact_lock(key)) FROM unnest(?::bigint[]) key", keys):
             raise StartAgain
         return True

@@ -37,7 +37,7 @@ class Session:
     """Through a pooler, nothing is prepared or set beyond a transaction, so the pooler does no harm.
 
     It uses libpq's pipeline directly. psycopg's own writes to the socket after each statement, which costs as much CPU
-    as a round trip, and lets a frozen process keep its locks, since the server does not count that state as idle.
+    as a round trip.
     """
 
     def __init__(self, settings: dict[str, Any], *, listens: bool = False) -> None:
