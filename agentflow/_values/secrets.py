@@ -9,6 +9,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import quote
 
 HIDDEN = "[hidden]"
@@ -54,6 +55,7 @@ _BY_SHAPE = re.compile(
 _known: OrderedDict[str, None] = OrderedDict()
 
 
+@lru_cache(maxsize=1024)
 def names_a_credential(name: str) -> bool:
     """Whether a header, a variable or a config's key of this name holds a secret."""
     return _CREDENTIAL_NAME.search(name) is not None
