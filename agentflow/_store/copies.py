@@ -9,12 +9,13 @@ What another turn has said itself is no copy, even if the words are the same.
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._values.records import SUMMARIES
+from .._values.records import SUMMARIES, SWARM_OUTCOME
 from . import requests, runs, texts
 from .codec import dumps, loads
 from .runs import Run
@@ -24,9 +25,10 @@ DELETED = "[deleted]"
 SHORTEST_QUOTE = 16
 """A shorter text may stand inside another by chance, so it counts only where it is all of a message's text."""
 
-_TEXT_KEYS = frozenset({"content", "text", "arguments", "refusal", "values"})
+_TEXT_KEYS = frozenset({"content", "text", "arguments", "refusal", "values", "error"})
 _NAMING_KEYS = frozenset({"role", "name", "type", "id", "tool_call_id"})
 _USERS_CODE = ("tool", "executor", "step")
+_OPENING = ["history", "opening"]
 _SUMMARY_LANE = re.compile(r"/summary(~[0-9a-f]+)?[0-9]+(/|$)")
 _PACKED = {"specs": "spec", "events": "data", "effects": "data", "results": "data"}
 _OF_SESSION = "FROM sessions WHERE scope = ? AND session = ?"
@@ -51,7 +53,7 @@ def texts_in(value: Any) -> Iterator[str]:
             yield from texts_in(item)
     elif isinstance(value, dict):
         for key, item in value.items():
-            if key not in _NAMING_KEYS or not isinstance(item, str):
+            if key != SWARM_OUTCOME and not (key in _NAMING_KEYS and isinstance(item, str)):
                 yield from texts_in(item)
 
 
@@ -93,14 +95,30 @@ def erase(tx: Transaction, scope: str, session: str, gone: Gone, *, only: Run | 
     tx.has_erased = True
 
 
+def _quotations(gone: Iterable[str]) -> list[tuple[str, str]]:
+    """How each text may stand in another, as it is or in a dump of messages, and what replaces that. Longest first."""
+    found: dict[str, str] = {}
+    for text in gone:
+        for literal in (json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text)):
+            if len(text) >= SHORTEST_QUOTE:
+                found[text] = found[literal[1:-1]] = DELETED
+            else:
+                for field_name in ('"content": ', '"content":', "'content': "):
+                    found[field_name + literal] = f"{field_name}{literal[0]}{DELETED}{literal[0]}"
+    return sorted(found.items(), key=lambda pair: len(pair[0]), reverse=True)
+
+
 class _Eraser:
     def __init__(self, tx: Transaction, gone: set[str], kept: set[str]) -> None:
         self._tx, self._gone, self._kept = tx, gone, kept
-        self._quotable = sorted((text for text in gone if len(text) >= SHORTEST_QUOTE), key=len, reverse=True)
+        self._quotations = _quotations(gone)
 
     def erase_from(self, run: Run) -> bool:
         """Returns whether it changed a row."""
         tx, changes = self._tx, 0
+        error = tx.value("SELECT error FROM runs WHERE run = ?", run.number)
+        if (blanked := self._blanked(error, "error")) != error:
+            tx.execute("UPDATE runs SET error = ? WHERE run = ?", blanked, run.number)
         for chat, key, data in texts.select(tx, "SELECT chat, key, data FROM effects WHERE run = ?", run.number):
             effect, where = loads(data), "WHERE run = ? AND chat = ? AND key = ?"
             if _SUMMARY_LANE.search(effect[0]):
@@ -130,10 +148,16 @@ class _Eraser:
         return bool(new != old)
 
     def _effect(self, *parts: Any) -> list[Any]:
-        *place, value, inner = parts
+        *place, arguments, value, inner = parts
         if inner and "transcripts" in inner:
             inner = inner | {"transcripts": [edit for edit in inner["transcripts"] if edit[0] != SUMMARIES[0]]}
-        return [*place, self._blanked(value, is_value=place[2] in _USERS_CODE), self._blanked(inner)]
+        if place[2:4] == _OPENING and isinstance(value, str):
+            # A chat may have sent its own opening with carryover after it.
+            if not any(text.startswith(value) for text in self._kept):
+                value = self._blanked(value, "content")
+        else:
+            value = self._blanked(value, is_value=place[2] in _USERS_CODE)
+        return [*place, self._blanked(arguments, is_value=True), value, self._blanked(inner)]
 
     def _result(self, result: dict[str, Any]) -> dict[str, Any]:
         if "histories" in result:
@@ -154,12 +178,15 @@ class _Eraser:
                 name: self._blanked(item, key if key == "values" else name, is_value=is_value)
                 for name, item in value.items()
             }
+        if key == SWARM_OUTCOME and isinstance(value, str) and value.startswith("[{"):
+            variables, *rest = json.loads(value)
+            return json.dumps([self._blanked(variables, "values"), *rest])
         if not (isinstance(value, str) and is_value) or key in _NAMING_KEYS or value in self._kept:
             return value
         if value in self._gone and key in _TEXT_KEYS:
             return "{}" if key == "arguments" else DELETED
-        for text in self._quotable:
-            value = value.replace(text, DELETED)
+        for quotation, replacement in self._quotations:
+            value = value.replace(quotation, replacement)
         return value
 
 

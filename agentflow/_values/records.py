@@ -21,6 +21,8 @@ BATCHES_ID = "(batches)"
 BATCH_CHARGE = "batch-"
 """Starts the id of a charge for a request to a batch API, which outlives the process that made it."""
 
+SWARM_OUTCOME = "swarm_outcome"
+"""Where in the state a swarm leaves its outcome for a resumed flow. As one text of JSON, it is never merged."""
 SUMMARIES = ("\nsummaries", "")
 """The transcript of a session that lists the summaries of its older messages. No agent's name holds a newline."""
 

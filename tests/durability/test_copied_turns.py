@@ -8,7 +8,10 @@ from datetime import timedelta
 import pytest
 
 from agentflow import File, GroupChat, GroupChatManager, Runtime, Store, flow, register_function
+from agentflow.agentchat import a_initiate_group_chat
 from agentflow.agentchat.contrib.society_of_mind_agent import SocietyOfMindAgent
+from agentflow.agentchat.group import ContextVariables
+from agentflow.agentchat.group.patterns import DefaultPattern
 from tests.durability.test_later_turns import everything_in
 from tests.support.lab import eventually, tool_calls
 from tests.support.postgres import postgres, postgres_url, where  # noqa: F401
@@ -39,6 +42,43 @@ def in_a_tool(lab):
 
     async def turn(text: str) -> str:
         return (await bot.a_ask(text)).summary
+
+    return turn
+
+
+def in_a_dump(lab):
+    expert = lab.bot("expert", lambda _: "noted")
+
+    async def consult() -> str:
+        """Ask."""
+        [history] = bot.chat_messages.values()
+        return (await expert.a_ask(f"Advise on {history} or {json.dumps(history)}")).summary
+
+    def reply(request):
+        return "done" if request["messages"][-1]["role"] == "tool" else tool_calls(("consult", {}))
+
+    bot = lab.bot("bot", reply, functions=[consult])
+
+    async def turn(text: str) -> str:
+        return (await bot.a_ask(text)).summary
+
+    return turn
+
+
+def in_a_swarms_variables(lab):
+    def note(text: str, context_variables: ContextVariables) -> str:
+        """Note it."""
+        context_variables[str(len(text))] = text
+        return "noted"
+
+    def reply(request):
+        last = request["messages"][-1]
+        return "done" if last["role"] == "tool" else tool_calls(("note", {"text": last["content"]}))
+
+    bot = lab.bot("bot", reply, functions=[note])
+
+    async def turn(text: str) -> str:
+        return (await a_initiate_group_chat(DefaultPattern(bot, [bot]), text))[0].summary
 
     return turn
 
@@ -80,7 +120,9 @@ def in_an_edited_history(lab):
 
 
 @pytest.mark.parametrize("secret", SECRETS, ids=["short", "long"])
-@pytest.mark.parametrize("shape", [in_a_tool, in_the_value, in_an_inner_group, in_an_edited_history])
+@pytest.mark.parametrize(
+    "shape", [in_a_tool, in_a_dump, in_a_swarms_variables, in_the_value, in_an_inner_group, in_an_edited_history]
+)
 async def test_no_later_run_keeps_a_copy(lab, where, shape, secret):  # noqa: F811
     turn = flow(shape(lab))
     async with Runtime({"turn": turn}, where) as runtime:
@@ -94,6 +136,25 @@ async def test_no_later_run_keeps_a_copy(lab, where, shape, secret):  # noqa: F8
         await (await runtime.start("turn", inputs={"text": "more"}, session="s")).result()
         assert await runtime.store.prune(older_than=timedelta()) == 4
     assert everything_in(where) == str([[]] * 8)
+
+
+async def test_an_error_loses_what_it_quoted(lab, where):  # noqa: F811
+    bot = lab.bot("bot", lambda _: "noted")
+
+    @flow
+    async def turn(text: str) -> None:
+        history = (await bot.a_ask(text)).chat_history
+        if text == "fail":
+            raise ValueError(f"Cannot read {history[0]['content']!r}")
+
+    async with Runtime({"turn": turn}, where) as runtime:
+        await (await runtime.start("turn", inputs={"text": SECRETS[1][:62]}, session="s", run_id="gone")).result()
+        run = await runtime.start("turn", inputs={"text": "fail"}, session="s")
+        with pytest.raises(ValueError, match="SECRET"):
+            await run.result()
+        await runtime.store.delete("gone")
+        assert (await runtime.store.load(run.id)).error == "ValueError: Cannot read '[deleted]'"
+    assert "SECRET" not in everything_in(where)
 
 
 async def test_words_that_another_turn_said_too_stay(lab, where):  # noqa: F811

@@ -27,6 +27,7 @@ from ..._state.settings import is_same
 from ..._values.errors import ConfigError
 from ..._values.events import BaseEvent, HandedOff, VariablesChanged
 from ..._values.messages import Message, copied, is_data
+from ..._values.records import SWARM_OUTCOME
 from ..._values.spelling import suggestion
 from ..groupchat import GroupChat, GroupChatManager
 from ._current import Route, current_swarm, swarms_here
@@ -40,8 +41,6 @@ from .targets.transition_target import AgentTarget, TransitionTarget
 
 ACTIVE = "active_agent"
 NEXT = "next_speaker"
-OUTCOME = "swarm_outcome"
-"""Where a swarm leaves its outcome for a resumed flow, which does not run it again. As one text, it is never merged."""
 HANDOFF_TOOL = "transfer_to_"
 STAND_IN = "_User"
 """The name of the user of a swarm whose pattern has none."""
@@ -119,7 +118,7 @@ class SwarmManager(GroupChatManager):
 
     def outcome(self) -> tuple[dict[str, Any], Any]:
         """The variables and the last speaker, for the code that has just waited for this manager's one chat."""
-        stored = _state().pop(OUTCOME, None) if self.is_in_a_flow else None
+        stored = _state().pop(SWARM_OUTCOME, None) if self.is_in_a_flow else None
         if stored is not None:
             values, name, *_ = json.loads(stored)
             return values, self.groupchat.agent_by_name(name)
@@ -206,7 +205,7 @@ class Swarm:
         self.last_speaker = self.manager.last_speaker
         chat = current().chat
         if self.manager.is_in_a_flow and chat.journal.is_stored and _is_json(values):
-            state[OUTCOME] = json.dumps([values, getattr(self.last_speaker, "name", ""), chat.run.id, chat.id])
+            state[SWARM_OUTCOME] = json.dumps([values, getattr(self.last_speaker, "name", ""), chat.run.id, chat.id])
         if self.manager.is_started_by_hand and not (chat.run.has_private_history or chat.parent):
             vars(self.variables)["data"] = values
         if not self.manager.may_leave_changes():
