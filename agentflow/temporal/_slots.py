@@ -15,6 +15,10 @@ from temporalio.worker import (
 
 PAUSE_PER_CHAT = 0.002
 """Seconds before the next poll. Without it, the quickest worker would take all the shares of a run."""
+BUSY_PAUSE_PER_CHAT = 0.03
+"""The longest, while the process has no CPU to spare. Meanwhile a worker that has some gets the next share."""
+LATE_SECONDS = 0.02
+"""It has none if its event loop wakes this much too late. That is more than any system's timers are off."""
 
 
 class Slots(CustomSlotSupplier):
@@ -24,14 +28,14 @@ class Slots(CustomSlotSupplier):
         self._changed = asyncio.Event()
         self._polling: SlotPermit | None = None
         """One poll at a time, since nobody knows how many chats it will bring."""
-        self._poll_at = 0.0
+        self._taken_at, self._taken = 0.0, 0
         self._is_closed = False
 
     def take(self, wanted: int) -> int:
         """For a share that has arrived. Gives how many of its chains there is room for."""
         count = min(wanted, self._free)
         self._free -= count
-        self._poll_at = self._loop.time() + count * PAUSE_PER_CHAT
+        self._taken_at, self._taken = self._loop.time(), count
         self._end_poll(self._polling)
         return count
 
@@ -46,9 +50,18 @@ class Slots(CustomSlotSupplier):
         while self._polling is not None or not self._free or self._is_closed:
             self._changed.clear()
             await self._changed.wait()
-        await asyncio.sleep(self._poll_at - self._loop.time())
+        await self._pause()
         self._polling = SlotPermit()
         return self._polling
+
+    async def _pause(self) -> None:
+        now = self._loop.time
+        wake_at = self._taken_at + self._taken * PAUSE_PER_CHAT
+        while now() < self._taken_at + self._taken * BUSY_PAUSE_PER_CHAT:
+            await asyncio.sleep(wake_at - now())
+            if now() - wake_at < LATE_SECONDS:
+                return
+            wake_at = now() + LATE_SECONDS
 
     def try_reserve_slot(self, ctx: SlotReserveContext) -> SlotPermit | None:
         """Never, or the worker that runs a workflow would get its shares ahead of the others."""
