@@ -65,6 +65,7 @@ class LocalEngine:
         except BaseException:
             self._forget(key)
             raise
+        self._setbacks.pop(key, None)  # A deleted run may have had this id.
         if self._is_leaving:
             self._forget(key)
             await attempt.let_go()
@@ -77,6 +78,7 @@ class LocalEngine:
         starting = {key for key, attempt in self._attempts.items() if not attempt.has_begun}
         earlier = await control.create(store, spec, most_queued=most, has_room=self._room > 0, starting=starting)
         if earlier is None:
+            self._setbacks.pop((spec.run_id, spec.scope), None)
             self._has_work.set()
             for attempt in self._attempts.values() if spec.session is not None else ():
                 attempt.has_news |= (attempt.spec.scope, attempt.spec.session) == (spec.scope, spec.session)

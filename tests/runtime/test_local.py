@@ -221,6 +221,18 @@ async def test_a_write_that_always_fails_is_not_paid_for_for_ever(lab, make_runt
     assert lab.calls == limit("MOST_SETBACKS")
 
 
+async def test_a_new_run_does_not_inherit_the_setbacks_of_a_deleted_one(lab, caplog, monkeypatch):
+    set_limits(monkeypatch, PAUSE_SECONDS=0.5, MOST_SETBACKS=1)
+    async with Runtime(single(lab), "runs.db") as runtime:
+        sql("runs.db", "CREATE TRIGGER refuse BEFORE INSERT ON effects BEGIN SELECT RAISE(ABORT, 'too_big'); END")
+        run = await runtime.start("one", run_id="r")
+        await eventually(lambda: "goes on when the store works again" in caplog.text)
+        await run.cancel()
+        await runtime.store.delete("r")
+        sql("runs.db", "DROP TRIGGER refuse")
+        assert (await (await runtime.start("one", run_id="r")).result())["c"].status == "done"
+
+
 async def test_runs_and_readers_outlast_an_outage(lab, postgres, postgres_url, caplog, monkeypatch):  # noqa: F811
     gate = threading.Event()
     async with Runtime(chain(lab, 2, "first", lambda _: str(gate.wait(60))), store=postgres_url) as runtime:
