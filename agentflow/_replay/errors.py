@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import builtins
+import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -20,9 +21,10 @@ from pydantic_core import PydanticCustomError, ValidationError
 
 from .._values import errors
 from .._values.errors import AgentflowError, ChatTimeout, ToolInDoubt
+from .._values.messages import copied, is_data
 from .._values.records import Effect
 from .._values.results import ChatId
-from .._values.secrets import scrub, scrub_error
+from .._values.secrets import names_a_credential, scrub, scrub_error
 
 RAISED = "raised"
 """The key in a done effect's `inner` that makes it a failure."""
@@ -31,6 +33,8 @@ OVER_BUDGET = "over_budget"
 _MAY_BE_IN_DOUBT = ("tool", "code", "step")
 _CANCELLATION_SLACK = 5.0
 _STAND_IN = "_agentflow_stand_in"
+_LONGEST_DETAIL = 10_000
+_OS_FIELDS = ("errno", "strerror", "filename", "filename2")
 
 
 def described(error: BaseException) -> str:
@@ -53,24 +57,52 @@ def error_from(description: str) -> Exception:
 
 
 def recorded(error: BaseException) -> dict[str, Any]:
-    """JSON for `replayed`. It keeps the error's text, but not the attributes of another's class."""
+    """JSON for `replayed`. It keeps the error's text, and those arguments and attributes that are plain data."""
     own = vars(error) if isinstance(error, AgentflowError) else {}
     kind, *bases = ([base.__module__, base.__qualname__] for base in type(error).__mro__ if issubclass(base, Exception))
     details: dict[str, Any] = {name: value for name, value in own.items() if isinstance(value, int | None)}
     details |= {name: scrub(value) for name, value in own.items() if isinstance(value, str)}
+    if not isinstance(error, AgentflowError):
+        details = _storable(vars(error))
     record: dict[str, Any] = {"class": kind, "bases": bases, "text": scrub(str(error)), "details": details}
+    fields: dict[str, Any] = {"args": list(error.args)}
+    if isinstance(error, OSError):
+        fields |= {name: value for name in _OS_FIELDS if (value := getattr(error, name)) is not None}
+    record["fields"] = _storable(fields)
     if isinstance(error, ValidationError):
         lines = [[line["type"], scrub(line["msg"]), list(line["loc"])] for line in error.errors()]
         record["invalid"] = [error.title, lines]
     return record
 
 
+def _storable(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that may hold a key."""
+    public = (name for name in attributes if not name.startswith("_") and not names_a_credential(name))
+    kept = {}
+    for name in public:
+        value = attributes[name]
+        text = json.dumps(value, ensure_ascii=False) if is_data(value) else None
+        if text is not None and len(text) <= _LONGEST_DETAIL and scrub(text) == text:
+            kept[name] = copied(value)
+    return kept
+
+
 def replayed(record: Mapping[str, Any]) -> Exception:
     if "invalid" in record:
         with suppress(TypeError):  # if this pydantic allows no subclass
             return _validation_error(record["text"], *record["invalid"])
+    error = _with_details(record)
+    with suppress(Exception):  # Its class may no longer be an `OSError`.
+        for name, value in record.get("fields", {}).items():
+            vars(BaseException if name == "args" else OSError)[name].__set__(error, copied(value))
+        if str(error) == record["text"]:
+            return error
+    return _with_details(record)
+
+
+def _with_details(record: Mapping[str, Any]) -> Exception:
     error = rebuilt(record["class"][0], record["class"][1], record["text"], record.get("bases", ()))
-    vars(error).update(record["details"])
+    vars(error).update(copied(record["details"]))
     return error
 
 

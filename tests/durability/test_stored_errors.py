@@ -66,3 +66,32 @@ class ScriptsOwnError(Exception):
 
 def test_a_scripts_class_is_found_when_the_script_is_imported_instead():
     assert type(rebuilt("__main__", "ScriptsOwnError", "no")) is ScriptsOwnError
+
+
+class Refused(Exception):
+    def __init__(self, code, **more):
+        super().__init__(f"refused with {code}")
+        vars(self).update(more, code=code)
+
+
+@pytest.mark.parametrize(
+    ("error", "names"),
+    [
+        (Refused(404, body={"why": ["gone"]}), ["code", "body"]),
+        (FileNotFoundError(2, "No such file", "notes.txt"), ["errno", "strerror", "filename"]),
+        (KeyError("topic"), []),
+        (ValueError("too many", 3), []),
+    ],
+)
+def test_a_replayed_error_has_the_plain_data_that_code_may_branch_on(error, names):
+    again = replayed(json.loads(json.dumps(recorded(error))))
+    assert isinstance(again, type(error))
+    assert (str(again), again.args) == (str(error), error.args)
+    assert [getattr(again, name) for name in names] == [getattr(error, name) for name in names]
+
+
+def test_an_errors_attributes_bring_no_key_into_the_store(monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", known := "known-0123456789")
+    sent = {"Authorization": "Bearer hunter2hunter2"}
+    error = Refused(401, api_key="hunter2hunter2", sent=sent, login={"password": "hunter2"}, url=[known], peer=object())
+    assert recorded(error)["details"] == {"code": 401}
