@@ -12,6 +12,7 @@ from typing import Any, get_type_hints
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 
 from .._values.errors import ConfigError
+from .._values.messages import copied
 from .._values.spelling import suggestion
 from .inputs import BadRequest
 from .reach import reached_by
@@ -47,7 +48,7 @@ class FlowFunction:
     def arguments(self, inputs: Mapping[str, Any] | None) -> dict[str, Any]:
         """The function's keyword arguments. Raises `BadRequest` if the inputs do not fit its signature."""
         try:
-            checked = self.inputs_model.model_validate(dict(inputs or {}))
+            checked = self.inputs_model.model_validate(copied(dict(inputs or {})))
         except ValidationError as error:
             faults = "; ".join(self._fault(line) for line in error.errors()[:_MOST_FAULTS])
             raise BadRequest(f"The inputs do not fit flow {self.name!r}: {faults}") from None

@@ -19,11 +19,17 @@ def refuse_another_runs_history(chat: Chat, entry: Entry) -> None:
     if run.options.run_id is None or run.has_private_history or chat.journal.has_effects:
         return
     latest = OUTSIDE.find(*pair)
-    if latest is not None and latest.is_of_another_run(run.id) and not chat.memory.has_from_this_run(*pair):
-        raise ConfigError(
-            f"With clear_history=False, run {run.id!r} would continue what another run left between "
-            f"{entry.sender.name!r} and {entry.recipient.name!r}. Pass `session=` to say whose conversation it is."
-        )
+    if latest is None or not latest.is_of_another_run(run.id):
+        return
+    holder: Chat | None = chat
+    while holder is not None:  # A stored chat of a flow reads the flow's memory through its journal.
+        if holder.memory.has_from_this_run(*pair):
+            return
+        holder = holder.parent
+    raise ConfigError(
+        f"With clear_history=False, run {run.id!r} would continue what another run left between "
+        f"{entry.sender.name!r} and {entry.recipient.name!r}. Pass `session=` to say whose conversation it is."
+    )
 
 
 _continuing: Counter[frozenset[int]] = Counter()

@@ -66,3 +66,27 @@ async def test_a_resumed_flow_stores_the_inputs_that_gave_its_value(lab, where):
         assert await work.a_run({"count": 2}, **stored) == 3
         run = await store.load("r")
         assert (run.status, run.spec.inputs) == ("done", {"count": 2})
+
+
+async def test_each_run_continues_the_conversation_that_it_began(lab):
+    user, bot = lab.plain("user"), lab.bot("bot")
+
+    @flow
+    async def talk(name: str) -> list[str]:
+        await user.a_initiate_chat(bot, message=name, max_turns=1)
+        result = await user.a_initiate_chat(bot, message="more", max_turns=1, clear_history=False)
+        return [message["content"] for message in result.chat_history]
+
+    for name in ("ann", "bob"):
+        said = await talk.a_run({"name": name}, store="runs.db", run_id=name)
+        assert said == [name, f"bot({name})", "more", "bot(more)"]
+
+
+async def test_a_flow_changes_only_its_own_copy_of_plain_inputs():
+    @flow
+    async def work(notes: dict) -> dict:
+        notes["seen"].append("it")
+        return notes
+
+    inputs = {"notes": {"seen": []}}
+    assert [await work.a_run(inputs) for _ in range(2)] == [{"seen": ["it"]}] * 2
