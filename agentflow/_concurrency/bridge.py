@@ -38,6 +38,9 @@ while_waiting = ContextVar("agentflow_while_waiting", default=nullcontext)
 on_each_call: ContextVar[Callable[[], None]] = ContextVar("agentflow_on_each_call", default=lambda: None)
 """Called as the user's code calls in, even if its run has ended and the call is refused."""
 
+stopped_loops: ContextVar[tuple[asyncio.AbstractEventLoop, ...]] = ContextVar("agentflow_stopped_loops", default=())
+"""Those in which a sync call waits for this work. It must not wait for their tasks, since they cannot go on."""
+
 _blocked: ContextVar[_Blocked[Any] | None] = ContextVar("agentflow_blocked", default=None)
 _continues: ContextVar[tuple[object, object]] = ContextVar("agentflow_continues", default=(None, None))
 _counts_threads: ContextVar[bool] = ContextVar("agentflow_counts_threads", default=True)
@@ -64,6 +67,8 @@ def block(work: Callable[[], Awaitable[T]]) -> T:
     if callback is not None and not in_event_loop():
         callback.submit(blocked)
         return blocked.wait()
+    if (loop := running_loop()) is not None:
+        blocked.context.run(stopped_loops.set, (*stopped_loops.get(), loop))
     if _this_thread.stop_button is not None:
         _this_thread.stop_button.wire_to(blocked)
     loop_thread = _LoopThread(blocked)

@@ -10,6 +10,7 @@ from functools import partial
 
 import anyio
 
+from .._concurrency.bridge import stopped_loops
 from .._values.budget import Budget, Grant, Quote, Spend, admit
 from .._values.errors import BudgetExceeded, ConfigError
 from .._values.records import Charge, RunLog
@@ -27,6 +28,8 @@ class Account:
         self._budget = budget
         self._spent = Spend()
         self._in_flight: dict[str, Spend] = {}
+        self._loop_of: dict[str, asyncio.AbstractEventLoop] = {}
+        """For each call in flight."""
         self._lock = threading.Lock()
         self._loop = asyncio.get_running_loop()
         self._turn = asyncio.Lock()
@@ -48,6 +51,7 @@ class Account:
             refuse_unpriced(budget, model)
         attempt = partial(log.reserve, charge, budget, quote) if log else partial(self._admit, charge, budget, quote)
         grant = await attempt() or await self._wait_for_room(attempt, check)
+        self._loop_of[charge.id] = asyncio.get_running_loop()
         charge.usage = _usage_of(model, quote, grant.reserved)
         return grant.output_limit
 
@@ -55,6 +59,7 @@ class Account:
         if self._budget is None:
             return
         usage = charge.usage
+        self._loop_of.pop(charge.id, None)
         with self._lock:
             if self._in_flight.pop(charge.id, None) is not None and charge.kind != "unsent":
                 self._spent += Spend(usage.cost, usage.prompt_tokens + usage.completion_tokens, 1)
@@ -84,7 +89,7 @@ class Account:
     async def _wait_on_another_loop(
         self, attempt: Callable[[], Awaitable[Grant | None]], check: Callable[[], None]
     ) -> Grant:
-        """The calls that hold the budget settle only while the run's own loop turns."""
+        """The calls that hold the budget settle only while their loops and the run's own turn."""
         turned = [time.monotonic()]
         while not (grant := await attempt()):
             check()
@@ -93,7 +98,9 @@ class Account:
                     "This call must wait for the budget that other calls hold, but a sync call inside an async "
                     "callback is blocking them. Use the `a_` methods there."
                 )
-            self._loop.call_soon_threadsafe(turned.__setitem__, 0, time.monotonic())
+            loops = set(self._loop_of.copy().values())
+            if not loops or not loops.issubset(stopped_loops.get()):
+                self._loop.call_soon_threadsafe(turned.__setitem__, 0, time.monotonic())
             await anyio.sleep(POLL_SECONDS)
         return grant
 

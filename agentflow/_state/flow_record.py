@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from .._concurrency.bridge import on_each_call, while_waiting
+from .._concurrency.bridge import on_each_call, stopped_loops, while_waiting
 from .._queue.options import MOST_CHATS_BY_DEFAULT
 from .._queue.scheduler import Suspended
 from .._replay.errors import causes_of, recorded, replayed
@@ -70,6 +70,7 @@ class FlowRecord:
         self.outline = Outline(self._log.calls)
         self._began = self._stirred_at = time.monotonic()
         self._loop = asyncio.get_running_loop()
+        self._stopped_outside = stopped_loops.get()
 
     async def ask(self, wanted: Call, announce: Callable[[Call], GraphChanged] | None = None) -> tuple[Call, Line]:
         """The recorded call that this one repeats, or else a new one, which commits with what `announce` gives."""
@@ -86,7 +87,7 @@ class FlowRecord:
         while True:
             with self._lock:
                 call = self._recorded_as(wanted) if self._unasked.calls or self._edits.taken else None
-                if call is None and not self.order.ahead:
+                if call is None and not self._can_wait:
                     call = self._add(wanted, announce)
                 if call is not None:
                     line.position, self._stirred_at = (call.id,), time.monotonic()
@@ -99,7 +100,7 @@ class FlowRecord:
         """Do or replay the work of a call that was asked, in its turn."""
         self._open += 1
         try:
-            while self.order.ahead and (woken := self._turn_of(call, line)):
+            while self._can_wait and (woken := self._turn_of(call, line)):
                 await woken
             if call.is_chat and self._run.host is None:  # Under a host, chats that wait for people would fill it.
                 await self._gate.acquire(call)
@@ -209,6 +210,11 @@ class FlowRecord:
     async def take_slot_back(self, *, waits: bool) -> None:
         self._busy += 1
 
+    @property
+    def _can_wait(self) -> bool:
+        """For the rest of the replay. A sync call in async code cannot, since it stops the tasks that are due."""
+        return bool(self.order.ahead) and stopped_loops.get() == self._stopped_outside
+
     def _turn_of(self, call: Call, line: Line) -> asyncio.Future[None] | None:
         with self._lock:
             if self.order.is_due(call):
@@ -265,7 +271,7 @@ class FlowRecord:
 
     def _recorded_as(self, wanted: Call) -> Call | None:
         unasked = self._unasked
-        call = unasked.match(wanted, is_last_chance=not self.order.ahead, is_awaited=self.order.is_awaited)
+        call = unasked.match(wanted, is_last_chance=not self._can_wait, is_awaited=self.order.is_awaited)
         if call is None and not unasked.has_request_of(wanted):
             if wanted.request in self._edits.taken:  # So the deploy has put a new call before this one.
                 raise self._changed(*self._edits.taken[wanted.request])
@@ -285,8 +291,12 @@ class FlowRecord:
         """The record has no such request. That is a change, unless other tasks may yet make the recorded calls."""
         on_change, is_main = self._run.options.on_change, wanted.made_by == "main"
         due = iter(self._unasked.required.values())
-        if self.order.ahead:
-            due = (call for call in due if call.made_by == "main") if is_main else iter(())
+        if self.order.ahead and is_main:
+            due = (call for call in due if call.made_by == "main")
+        elif self._can_wait or (self.order.ahead and self._unasked.has_guessed):
+            return None
+        elif self.order.ahead:
+            due = (call for call in due if call.position == wanted.position)
         elif not is_main and on_change != "rerun":
             # Another task's recorded call may only be late. If it never comes, the flow's end shows that.
             due = (call for call in due if call.made_by == "main" or call.position == wanted.position)

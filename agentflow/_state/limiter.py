@@ -7,8 +7,9 @@ import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from itertools import chain
 
-from .._concurrency.bridge import wake
+from .._concurrency.bridge import stopped_loops, wake
 
 
 class Limiter:
@@ -16,7 +17,7 @@ class Limiter:
 
     def __init__(self, places: int) -> None:
         self._places = places
-        self._holders: set[object] = set()
+        self._holders: dict[object, asyncio.AbstractEventLoop] = {}
         self._queue: OrderedDict[asyncio.Future[None], object] = OrderedDict()
         self._waits: dict[object, int] = {}
         self._lock = threading.Lock()
@@ -36,10 +37,11 @@ class Limiter:
         with self._lock:
             if chat in self._waits:
                 return
-            if len(self._holders) < self._places or chat in self._holders:
-                self._holders.add(chat)
+            loop = asyncio.get_running_loop()
+            if len(self._holders) < self._places or chat in self._holders or self._has_a_stopped_chat():
+                self._holders[chat] = loop
                 return
-            turn = asyncio.get_running_loop().create_future()
+            turn = loop.create_future()
             self._queue[turn] = chat
         try:
             await turn
@@ -50,11 +52,11 @@ class Limiter:
     def release(self, chat: object) -> None:
         with self._lock:
             self.releases += 1
-            self._holders.discard(chat)
+            self._holders.pop(chat, None)
             while self._queue and len(self._holders) < self._places:
                 turn, waiter = self._queue.popitem(last=False)
                 if waiter not in self._waits:  # It has begun another wait, whose nested chats need the place.
-                    self._holders.add(waiter)
+                    self._holders[waiter] = turn.get_loop()
                 with suppress(RuntimeError):  # Its loop has closed.
                     turn.get_loop().call_soon_threadsafe(wake, turn)
 
@@ -80,6 +82,12 @@ class Limiter:
         with self._lock:
             self._waits.pop(chat, None)
         self.release(chat)
+
+    def _has_a_stopped_chat(self) -> bool:
+        """Such a chat keeps its place, or the next one that is free, until the sync call that wants one has ended."""
+        stopped = stopped_loops.get()
+        loops = chain(self._holders.values(), (turn.get_loop() for turn in self._queue))
+        return bool(stopped) and any(loop in stopped for loop in loops)
 
     def _stop_waiting(self, chat: object) -> bool:
         with self._lock:

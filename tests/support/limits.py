@@ -20,6 +20,7 @@ MODULES = {
     "_runtime.live": ["MOST_UNREAD"],
     "_runtime.local": ["PAUSE_SECONDS", "SCAN_SECONDS", "MOST_SETBACKS"],
     "_state.event_bus": ["BACKLOG"],
+    "_state.budget": ["BLOCKED_SECONDS"],
     "_state.flow_order": ["PATIENCE_SECONDS"],
     "_state.run": ["GRACE_SECONDS"],
     "_store.owners": ["LEASE_SECONDS"],
