@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import sys
 import threading
-from functools import cache, wraps
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial, wraps
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, ref
 
 from .._concurrency.bridge import in_event_loop
 from .._values.errors import ConfigError
 from .context import enclosing_run
+from .flow_record import running_flow
 
 if TYPE_CHECKING:
     from .run import Run
@@ -36,6 +39,33 @@ def watch_new_threads() -> None:
         start(thread)
 
     threading.Thread.start = note_and_start  # type: ignore[method-assign,assignment]
+
+
+@cache
+def watch_pools() -> None:
+    """From now on, note the jobs that a flow gives a pool. Its threads may be older than the run, or the loop's."""
+    submit = ThreadPoolExecutor.submit
+
+    @wraps(submit)
+    def note_and_submit(pool: ThreadPoolExecutor, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if running_flow.get() is not None and (run := enclosing_run()) is not None:
+            job = partial(_work_for, ref(run), job)
+        return submit(pool, job, *args, **kwargs)
+
+    ThreadPoolExecutor.submit = note_and_submit  # type: ignore[method-assign,assignment]
+
+
+def _work_for(run: ref[Run], job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    thread = threading.current_thread()
+    starter = _started_by.get(thread)
+    _started_by[thread] = run
+    try:
+        return job(*args, **kwargs)
+    finally:
+        if starter is None:
+            del _started_by[thread]
+        else:
+            _started_by[thread] = starter
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
