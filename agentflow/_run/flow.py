@@ -22,13 +22,14 @@ from .._replay.journal import Journal, Lane, digest
 from .._state.context import Chat, ChatContext, current
 from .._state.flow_calls import Call
 from .._state.flow_record import FlowRecord, running_flow
-from .._state.history import Home
+from .._state.history import Home, Memory
 from .._state.lines import Line, begin_lines, own_line
 from .._state.ownership import Lookup
 from .._state.questions import WaitingRoom
 from .._state.run import Run
+from .._state.sessions import TurnMemory
 from .._state.settings import Settings
-from .._state.threads import watch_new_threads
+from .._state.threads import watch_new_threads, watch_pools
 from .._state.user_values import fingerprint, note, noted
 from .._values.errors import CONTROL_ERRORS, ConfigError, RunChanged
 from .._values.events import AddedChat, GraphChanged
@@ -59,6 +60,7 @@ class FlowPass(QueuePass):
         chat.silent |= flow.is_silent
         run.is_guarded = True  # A call on a thread that has lost the flow's context would not be recorded.
         watch_new_threads()
+        watch_pools()
         is_whole = False
         try:
             with ChatContext(chat, Lane(), chat.tally, False) as context:
@@ -302,6 +304,19 @@ class _FlowChats(QueuePass):
     ) -> None:
         super().__init__(context.chat.run, plan, is_async=is_async, parent=context, is_recorded=True, on_error=on_error)
         self._settings = settings
+        self._turn: Memory | None = None
+        """That of a lone chat in a session, once it has ended."""
+
+    def hand_to_parent(self) -> None:
+        """A session keeps the turns of chats that ran side by side, so the flow's next chat sees them all too."""
+        if self._turn is not None and self._parent is not None:
+            self._turn.appended_to(self._parent.chat.memory)
+        super().hand_to_parent()
+
+    def _close(self, chat: Chat, index: int, *, is_whole: bool) -> None:
+        super()._close(chat, index, is_whole=is_whole)
+        if is_whole and self._plan.lone and isinstance(chat.memory, TurnMemory):
+            self._turn = chat.memory
 
     async def outcome(self, call: Call, index: int, skip: Skip, results: Mapping[int, ChatResult]) -> ChatResult:
         if call.error is None or self._run.log is None:

@@ -280,14 +280,18 @@ class Memory:
         for (home, peer), link in changes.items():
             self.emptied(home, peer).take(link, link.messages)
 
-    def publish_appended(self) -> None:
-        """Publish a call that was no chat of its own, keeping what others appended to its links meanwhile."""
+    def appended_to(self, source: Source) -> Changes:
+        """Its changes, in which its new messages now follow what others have appended there meanwhile."""
         changes = self.changes()
         for pair, link in changes.items():
-            origin, latest = self._origins.get(pair), OUTSIDE.find(*pair)
+            origin, latest = self._origins.get(pair), source.find(*pair)
             if origin and latest and link.messages[: len(origin.messages)] == origin.messages:
                 link.messages[: len(origin.messages)] = latest.messages
-        publish(changes)
+        return changes
+
+    def publish_appended(self) -> None:
+        """For a call that was no chat of its own."""
+        publish(self.appended_to(OUTSIDE))
 
 
 def publish(changes: Changes, *, run_id: str | None = None, is_run: bool = False, is_old: bool = False) -> None:

@@ -282,6 +282,41 @@ def test_a_flows_own_pool_needs_its_context(lab):
     assert [work.run({"hands_over": True}, **STORED) for _ in range(2)] == ["bot(hi)"] * 2 and lab.calls == 1
 
 
+async def test_a_job_on_an_older_pool_cannot_leave_the_flows_run(lab):
+    bot, loop = echo(lab, "bot"), asyncio.get_running_loop()
+
+    @flow
+    async def work():
+        await loop.run_in_executor(pool, bot.ask, "inside")
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with pytest.raises(ConfigError, match="to_thread"):
+            await work.a_run()
+        assert lab.calls == 0
+        assert (await loop.run_in_executor(pool, bot.ask, "outside")).summary == "bot(outside)"
+
+
+@pytest.mark.parametrize("stops_after", [1, 2, 3])
+async def test_in_a_session_a_question_follows_all_those_that_ran_side_by_side(lab, stops_after):
+    bot = echo(lab, "bot")
+
+    @flow
+    async def work():
+        await asyncio.gather(bot.a_ask("a"), bot.a_ask("b"))
+        await bot.a_ask("c")
+        await bot.a_ask("d")
+
+    await bot.a_ask("first", store="runs.db", session="s")
+    with pytest.raises(BudgetExceeded):
+        await work.a_run(session="s", budget=Budget(calls=stops_after), **STORED)
+    await work.a_run(session="s", budget=Budget(calls=4), **STORED)
+    await bot.a_ask("last", store="runs.db", session="s")
+    for request, more in zip(lab.requests["bot"][-2:], ([], ["last"]), strict=True):
+        asked = [message["content"] for message in request["messages"] if message["role"] == "user"]
+        assert sorted(asked) == ["a", "b", "c", "d", "first", *more]
+
+
 async def test_a_method_is_a_flow_of_its_object():
     class Counter:
         start = 2
