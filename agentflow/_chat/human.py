@@ -110,6 +110,13 @@ def _with_roles(chat: Chat) -> list[Message]:
 async def _answer(question: Question, step: Step) -> str:
     run = current().chat.run
     if run.options.human is None and run.host is not None and run.log is not None:
+        if run.room is not None and run.room.is_stopped:
+            error = ConfigError(
+                "A sync call in async code asks a person, and would block the whole runtime until they answer. "
+                "Await the `a_` method there."
+            )
+            run.halt(error)
+            raise error
         timeout = run.host.question_timeout
         question.expires_at = None if timeout is None else time.time() + timeout
         step.keep_place()

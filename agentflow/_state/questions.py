@@ -9,6 +9,7 @@ from typing import Protocol
 
 import anyio
 
+from .._concurrency.bridge import stopped_loops
 from .._queue.scheduler import Suspended
 from .._values.records import RunLog
 from .._values.results import ChatId
@@ -35,6 +36,12 @@ class WaitingRoom:
         self._log, self._scheduler, self._is_busy = log, scheduler, is_busy
         self._is_answered: dict[str, asyncio.Future[bool]] = {}
         self._questions_of: Counter[ChatId] = Counter()
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def is_stopped(self) -> bool:
+        """The caller is a sync call that blocks the loop on which answers would arrive."""
+        return self._loop in stopped_loops.get()
 
     async def wait(self, chat_id: ChatId, question_ids: tuple[str, ...]) -> None:
         """Until one of the questions is answered. Raises `Suspended` once nothing else is at work."""

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from agentflow import Budget, BudgetExceeded, RunChanged, flow
+from agentflow import Budget, BudgetExceeded, ConfigError, RunChanged, Runtime, flow
 from tests.support.limits import set_limits
 
 STORED = {"store": "runs.db", "run_id": "r"}
@@ -98,3 +98,18 @@ def test_it_does_not_wait_for_budget_that_a_stopped_call_holds(lab, monkeypatch)
     with pytest.raises(BudgetExceeded, match="Use the `a_` methods"):
         flow(lambda: asyncio.run(main())).run(budget=Budget(calls=1))
     assert lab.calls == 1
+
+
+@pytest.mark.anyio
+async def test_it_may_not_block_a_runtime_until_a_person_answers(lab):
+    user, boss = lab.plain("user"), lab.plain("boss", human_input_mode="ALWAYS")
+
+    @flow
+    async def work():
+        user.initiate_chat(boss, message="May I?", max_turns=1)
+
+    async with Runtime({"work": work}, store="runs.db") as runtime:
+        run = await runtime.start("work")
+        with pytest.raises(ConfigError, match="Await the `a_` method"):
+            await run.result()
+        assert (await run.status(), await run.questions()) == ("failed", [])
