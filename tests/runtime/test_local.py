@@ -224,7 +224,8 @@ async def test_a_write_that_always_fails_is_not_paid_for_for_ever(lab, make_runt
 async def test_a_new_run_does_not_inherit_the_setbacks_of_a_deleted_one(lab, caplog, monkeypatch):
     set_limits(monkeypatch, PAUSE_SECONDS=0.5, MOST_SETBACKS=1)
     async with Runtime(single(lab), "runs.db") as runtime:
-        sql("runs.db", "CREATE TRIGGER refuse BEFORE INSERT ON effects BEGIN SELECT RAISE(ABORT, 'too_big'); END")
+        abort = "BEGIN SELECT RAISE(ABORT, 'too_big'); END"
+        sql("runs.db", f"CREATE TRIGGER refuse BEFORE INSERT ON effects WHEN new.data LIKE '%bot(hi)%' {abort}")
         run = await runtime.start("one", run_id="r")
         await eventually(lambda: "goes on when the store works again" in caplog.text)
         await run.cancel()
