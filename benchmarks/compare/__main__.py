@@ -32,7 +32,7 @@ def parse() -> argparse.Namespace:
     add("--tuned", nargs="*", choices=tunable, default=tunable[:1], metavar="NAME", help="who also runs on aiohttp")
     add("--repeats", type=int, default=3, help="the most runs of each contestant on each workload")
     add("--patience", type=float, default=25, help="repeat no more once the runs have taken this many seconds")
-    add("--timeout", type=float, default=180, help="seconds for one run")
+    add("--timeout", type=float, default=180, help="seconds for one run; first-token gets four times as many")
     add("--cache", type=Path, default=cache, help="the folder for environments and stores")
     add("--json", type=Path, help="write every run's figures here")
     add("--plot", type=Path, help="write an SVG of the `chats` workload here")
@@ -46,16 +46,16 @@ def parse() -> argparse.Namespace:
 def measure(arena: Arena, workload: Workload, entrants: list[Entrant], arguments: argparse.Namespace) -> list[Cell]:
     """The contestants take turns, so that a change in the machine's speed falls on all of them."""
     cells = {entrant: Cell(workload.name, entrant.name, workload.ideal) for entrant in entrants}
-    spent = dict.fromkeys(entrants, 0.0)
+    spent, timeout = dict.fromkeys(entrants, 0.0), arguments.timeout * workload.timeouts
     for _ in range(arguments.repeats):
         for entrant, cell in cells.items():
             if cell.timed_out or cell.void or spent[entrant] >= arguments.patience:
                 continue
             began = time.monotonic()
             try:
-                cell.runs.append(arena.measure(workload, entrant, arguments.timeout))
+                cell.runs.append(arena.measure(workload, entrant, timeout))
             except TimeoutError:
-                cell.timed_out = arguments.timeout
+                cell.timed_out = timeout
             except Void as error:
                 cell.void = str(error)
             spent[entrant] += time.monotonic() - began

@@ -25,6 +25,8 @@ class Workload:
     tls: bool = False
     ideal: float | None = None
     """Seconds on the critical path."""
+    timeouts: int = 1
+    """How many times the usual time a run may take."""
 
 
 def workloads(*, quick: bool, tuned: tuple[Entrant, ...]) -> list[Workload]:
@@ -51,7 +53,7 @@ def workloads(*, quick: bool, tuned: tuple[Entrant, ...]) -> list[Workload]:
         ),
         Workload("startup", {"kind": "startup"}, CALLS, (unstored, *TUNABLE, AG2)),
         Workload("health", service, (runs + 1) * CALLS, (OURS, *tuned)),
-        Workload("first-token", talk, (2 * runs + 1) * CALLS, (OURS, SOCKETS, *tuned, *TUNABLE)),
+        Workload("first-token", talk, (2 * runs + 1) * CALLS, (OURS, SOCKETS, *tuned, *TUNABLE), timeouts=4),
     ]
 
 
