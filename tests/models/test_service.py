@@ -26,7 +26,7 @@ async def test_the_entry_outranks_the_llm_config_which_outranks_the_call():
         entry = vendor.config(temperature=0.1, tags=["a"], timeout=5, stop=None, extra_body={"user": "u"})
         config = {"config_list": [entry], "temperature": 0.2, "top_p": 0.2, "tools": [ADD], "tool_choice": "auto"}
         before = copy.deepcopy(config)
-        await ask(config, temperature=0.3, top_p=0.3, seed=3, tools=None)
+        await create(config, temperature=0.3, top_p=0.3, seed=3, tools=None)
     expected = {"temperature": 0.1, "top_p": 0.2, "seed": 3, "user": "u"}
     assert vendor.seen[0].body == {"model": "gpt-4o", "messages": HI, "stream": False} | expected
     assert config == before
