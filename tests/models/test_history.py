@@ -75,7 +75,7 @@ turns = st.lists(messages, max_size=3).map(lambda rest: [{"role": "assistant", "
 def test_a_history_that_grows_is_sent_as_it_would_be_at_once(additions, has_tools):
     async def check(config):
         async def grow(call, proceed):
-            call.messages, call.options = [], {"tools": [ADD] * has_tools}
+            call.messages = []
             for added in additions:
                 call.messages = call.messages + added
                 with pytest.raises(LookupError) as caught:
@@ -87,11 +87,12 @@ def test_a_history_that_grows_is_sent_as_it_would_be_at_once(additions, has_tool
         await a_initiate_chats([entry(*pair(config))], middleware=[grow])
         assert len(grown) == len(additions)
         for history, request in grown:
-            at_once = await request_for(config, history, tools=[ADD] * has_tools)
+            at_once = await request_for(config, history)
             assert json.loads(request.content) == json.loads(at_once.content)
 
     for name in ("openai", "responses", "anthropic", "google", "mistral"):
-        asyncio.run(check(Vendor(name).config(quirks={"prompt_cache": False}, http_client=httpx.MockTransport(refuse))))
+        own = {"quirks": {"prompt_cache": False}, "tools": [ADD] * has_tools}
+        asyncio.run(check(Vendor(name).config(http_client=httpx.MockTransport(refuse), **own)))
 
 
 def test_an_ordinary_history_reaches_openai_as_it_is():
