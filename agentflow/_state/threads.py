@@ -46,7 +46,7 @@ def watch_pools() -> None:
     """From now on, note the jobs that a flow gives a pool. Its threads may be older than the run, or the loop's."""
     submit = ThreadPoolExecutor.submit
 
-    @wraps(submit)
+    @wraps(submit)  # type: ignore[arg-type]
     def note_and_submit(pool: ThreadPoolExecutor, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if running_flow.get() is not None and (run := enclosing_run()) is not None:
             job = partial(_work_for, ref(run), job)
