@@ -9,7 +9,7 @@ from typing import Any
 from .._concurrency.bridge import call
 from .._queue.participant import own_method
 from .._state.context import current
-from .._state.threads import watch_new_threads
+from .._state.threads import watch_threads
 
 Stock = Callable[..., Awaitable[Any]]
 
@@ -35,7 +35,7 @@ async def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     """Call the user's code, once all that it may act on is durable."""
     run = current().chat.run
     if run.is_guarded:
-        watch_new_threads()
+        watch_threads()
     await run.flush()
     return await call(function, *args, **kwargs)
 

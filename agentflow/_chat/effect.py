@@ -14,7 +14,7 @@ import anyio
 from .._replay.errors import OVER_BUDGET, RAISED, as_caught, as_retry, in_doubt, raise_again
 from .._replay.journal import Lane, Slot, moments
 from .._state.context import ChatContext, current
-from .._state.threads import watch_new_threads
+from .._state.threads import watch_threads
 from .._values.errors import CONTROL_ERRORS, BudgetExceeded, RunChanged
 from .._values.records import Charge, Effect, Record
 from .._values.secrets import scrub_error
@@ -75,7 +75,7 @@ async def perform(
         if not repeatable and run.host is not None and run.host.draining and context.can_unwind:
             await anyio.sleep_forever()
         if run.is_guarded and kind in _USERS_CODE:
-            watch_new_threads()
+            watch_threads()
         if caught := journal.failures.going_on(context.lane.path, context.lane.made_at):
             run.post(*caught)
         if held_back := journal.held_back():

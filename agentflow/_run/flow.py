@@ -29,7 +29,7 @@ from .._state.questions import WaitingRoom
 from .._state.run import Run
 from .._state.sessions import TurnMemory
 from .._state.settings import Settings
-from .._state.threads import watch_new_threads, watch_pools
+from .._state.threads import watch_threads
 from .._state.user_values import fingerprint, note, noted
 from .._values.errors import CONTROL_ERRORS, ConfigError, RunChanged
 from .._values.events import AddedChat, GraphChanged
@@ -59,8 +59,7 @@ class FlowPass(QueuePass):
         chat = Chat(run, None, journal, memory, settings, Tally(run.tally), silent=run.is_silent, is_parallel=True)
         chat.silent |= flow.is_silent
         run.is_guarded = True  # A call on a thread that has lost the flow's context would not be recorded.
-        watch_new_threads()
-        watch_pools()
+        watch_threads()
         is_whole = False
         try:
             with ChatContext(chat, Lane(), chat.tally, False) as context:
@@ -105,7 +104,6 @@ class FlowPass(QueuePass):
                 with record.scope:
                     # A new run has posted nothing that the function could act on, so it need not wait for a commit.
                     start = call if run.is_new and run.host is not None else call_user
-                    watch_new_threads()
                     value = await start(flow.function, **flow.arguments(run.options.inputs))
             except BaseException as raised:  # The task group would wrap it in an exception group.
                 error = raised

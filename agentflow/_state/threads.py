@@ -16,7 +16,6 @@ from weakref import WeakKeyDictionary, ref
 from .._concurrency.bridge import in_event_loop
 from .._values.errors import ConfigError
 from .context import enclosing_run
-from .flow_record import running_flow
 
 if TYPE_CHECKING:
     from .run import Run
@@ -26,8 +25,13 @@ _started_by: WeakKeyDictionary[threading.Thread, ref[Run]] = WeakKeyDictionary()
 
 
 @cache
-def watch_new_threads() -> None:
-    """From now on, note which run starts each thread. Nothing else about the thread changes."""
+def watch_threads() -> None:
+    """From now on, note which run starts each thread or gives a pool a job. Nothing else about them changes."""
+    _watch_starts()
+    _watch_pools()
+
+
+def _watch_starts() -> None:
     if sys.version_info >= (3, 12):
         sys.addaudithook(_on_audit_event)
         return
@@ -41,14 +45,14 @@ def watch_new_threads() -> None:
     threading.Thread.start = note_and_start  # type: ignore[method-assign,assignment]
 
 
-@cache
-def watch_pools() -> None:
-    """From now on, note the jobs that a flow gives a pool. Its threads may be older than the run, or the loop's."""
+def _watch_pools() -> None:
+    """A pool's threads may be older than the run, or the event loop's own."""
     submit = ThreadPoolExecutor.submit
 
     @wraps(submit)  # type: ignore[arg-type]
     def note_and_submit(pool: ThreadPoolExecutor, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if running_flow.get() is not None and (run := enclosing_run()) is not None:
+        run = enclosing_run()
+        if run is not None and run.is_guarded:
             job = partial(_work_for, ref(run), job)
         return submit(pool, job, *args, **kwargs)
 

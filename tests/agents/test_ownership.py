@@ -252,6 +252,22 @@ def test_a_tools_own_thread_cannot_escape_the_scope_or_the_cap(lab, options):
     assert contents(initiate_chats(reading_in_threads(lab, lambda f: [f])[0])[0])[2] == "gist gist gist gist"
 
 
+async def test_a_tools_job_on_the_loops_own_pool_cannot_escape_the_scope(lab):
+    model = ScriptedModel(default="gist")
+    reader, loop = lab.plain("reader", llm_config=model.llm_config), asyncio.get_running_loop()
+
+    async def read() -> str:
+        """Read on a thread."""
+        return (await loop.run_in_executor(None, reader.ask, "secret")).summary
+
+    user, bot = lab.plain("user"), lab.bot("bot", tool_calls(("read", {})), "done")
+    register_function(read, caller=bot, executor=user)
+    with pytest.raises(ConfigError, match="copy_context"):
+        await a_initiate_chats([entry(user, bot, max_turns=2)], scope="acme")
+    assert model.requests == []
+    assert (await loop.run_in_executor(None, reader.ask, "hello")).summary == "gist"
+
+
 def test_a_thread_that_gets_the_context_is_a_part_of_the_run(lab):
     queue, model, reader = reading_in_threads(lab, lambda function: [contextvars.copy_context().run, function])
     with pytest.raises(agentflow.BudgetExceeded):
