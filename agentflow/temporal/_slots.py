@@ -15,7 +15,7 @@ from temporalio.worker import (
 
 PAUSE_PER_CHAT = 0.002
 """Seconds before the next poll. Without it, the quickest worker would take all the shares of a run."""
-BUSY_PAUSE_PER_CHAT = 0.03
+BUSY_PAUSE_PER_CHAT = 0.1
 """The longest, while the process has no CPU to spare. Meanwhile a worker that has some gets the next share."""
 LATE_SECONDS = 0.02
 """It has none if its event loop wakes this much too late. That is more than any system's timers are off."""
