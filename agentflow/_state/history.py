@@ -284,7 +284,9 @@ class Memory:
         """Its changes, in which its new messages now follow what others have appended there meanwhile."""
         changes = self.changes()
         for pair, link in changes.items():
-            origin, latest = self._origins.get(pair), source.find(*pair)
+            origin = self._origins.get(pair)
+            # A pair of `Name`s has no origin, and no source knows it.
+            latest = origin and source.find(*pair)
             if origin and latest and link.messages[: len(origin.messages)] == origin.messages:
                 link.messages[: len(origin.messages)] = latest.messages
         return changes
