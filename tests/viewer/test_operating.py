@@ -89,16 +89,22 @@ async def test_answering(lab, where):  # noqa: F811
         await expect(tab.page.locator(".chat > header .pill")).to_have_text("queued")
         await expect(tab.page.locator(".run-header .banner")).to_contain_text("a Runtime with the flow pay")
         await expect(tab.page.locator(".runs a", has_text="late")).to_contain_text("queued")
-        async with agentflow.Runtime(flows, where, question_timeout=10) as runtime:
+        async with agentflow.Runtime(flows, where, question_timeout=3600) as runtime:
             await expect(status(tab.page)).to_have_text("done")
             await time_is_that_of_the_store(runtime.store, tab.page)
             page = await tab.open(inbox="")
             await runtime.start("pay", run_id="slow", scope="acme", inputs={"payee": "eve"})
             card = page.locator("article.card", has_text="slow / pay")
             await card.get_by_role("textbox").fill("who is")
+            await runtime.store._write(let_open_questions_expire)
             await expect(card).to_contain_text("Nobody answered in time. Your text above was not sent.")
             await expect(card.get_by_role("textbox")).to_have_value("who is")
     assert paid == ["alice", "carol\u200b\xa0", "dan"]
+
+
+def let_open_questions_expire(tx):
+    """A short `question_timeout` could pass before the test has typed its draft."""
+    tx.execute("UPDATE questions SET expires_at = ? WHERE state = 'open'", tx.now)
 
 
 async def no_card_moves(runtime, tab, other, paid):
@@ -176,6 +182,8 @@ async def a_failed_send_says_so(tab):
     await button(page, "Approve").click()
     await expect(page.locator(".question .problem")).to_contain_text("cannot be reached")
     held = []
+    # The page would give up on this request ten seconds later, which a busy machine may need to get through the rest.
+    await page.evaluate("void (AbortSignal.timeout = () => new AbortController().signal)")
     await page.route("**/api/answers*", lambda route: held.append(route))
     await button(page, "Approve").click()
     await expect(page.locator(".question .problem")).to_be_hidden()
@@ -241,6 +249,7 @@ async def figures_are_the_ledgers(store, tab, run_id):
     page = await tab.open(run=run_id, tab="Chats")
     [total] = await store.ledger(run_id=run_id)
     await expect(page.locator("h1")).to_have_text(run_id)
+    await expect(page.get_by_role("tab", name="Chats", selected=True)).to_be_visible()
     await expect(figure(page, "Model calls")).to_have_text(str(total.calls))
     assert amount(await figure(page, "Cost").inner_text()) == pytest.approx(total.usd, abs=1e-9)
     assert amount(await figure(page, "Tokens").inner_text()) == total.prompt_tokens + total.completion_tokens
@@ -265,7 +274,8 @@ async def chats_sort_and_filter(tab):
     await expect(page.locator(".tally")).to_have_text("1 failed · 2 skipped by a failure · 1 skipped")
     await expect(title).to_have_text("broken")
     await expect(page.locator(".chat > header")).to_contain_text("1 model call · $0.1200")
-    await page.get_by_role("tab", name="Chats").click()
+    opening = "tab => (tab.click(), tab.closest('.card').getBoundingClientRect().bottom)"
+    assert await page.get_by_role("tab", name="Chats").evaluate(opening) <= 800  # It is in view at once.
     await button(page, "Cost").click()
     await expect(names.first).to_have_text(f"{LONG}2")
     await expect(page.locator(".chats tbody tr").nth(5)).to_be_in_viewport()

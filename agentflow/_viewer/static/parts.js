@@ -80,6 +80,8 @@ let toastTimer;
 export function toast(text) {
   const element = document.getElementById("toast");
   element.textContent = text;
+  element.classList.remove("past");
   clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => element.replaceChildren(), 5000);
+  // The words stay, for a screen reader that has not got to them yet.
+  toastTimer = setTimeout(() => element.classList.add("past"), 5000);
 }

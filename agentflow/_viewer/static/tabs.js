@@ -47,8 +47,8 @@ export class Tabs {
   #open(index) {
     this.#buttons[index].focus();
     change({ tab: index ? this.#names[index] : null });
-    // Under a tall graph, only the first lines of a table would show.
-    this.element.scrollIntoView({ block: "nearest", behavior: "smooth" });
+    // Under a tall graph, only the first lines of a table would show. Any other scroll would stop a smooth one halfway.
+    this.element.scrollIntoView({ block: "nearest" });
   }
 
   #step({ key }) {
