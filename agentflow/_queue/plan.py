@@ -40,6 +40,12 @@ class Plan:
         return cls([], Graph("flow", [FLOW_ID], [()]), flow=flow)
 
     @property
+    def function_name(self) -> str | None:
+        """That of the flow which it runs, once or for each row."""
+        work = self.flow if self.batch is None else self.batch.work
+        return work.name if isinstance(work, FlowFunction) else None
+
+    @property
     def is_parallel(self) -> bool:
         """Some chats do not wait for each other."""
         return self.batch is not None or max(self.graph.height, default=0) + 1 < len(self.entries)

@@ -165,9 +165,9 @@ def spec_for(
     run_id: str, scope: str | None, options: Options, plan: Plan, *, flow: str | None, source: str | None = None
 ) -> RunSpec:
     inputs = None if options.inputs is None else dict(options.inputs)
-    return RunSpec(
-        run_id, scope, plan.graph.mode, plan.outline(), inputs, options.session, flow, source, options.stored()
-    )
+    function = None if flow or source else plan.function_name
+    mode, stored = plan.graph.mode, options.stored()
+    return RunSpec(run_id, scope, mode, plan.outline(), inputs, options.session, flow, source, stored, function)
 
 
 async def _take_up(run: Run, log: RunLog, earlier: RunSpec, spec: RunSpec) -> None:

@@ -143,9 +143,11 @@ def restart(tx: Transaction, run: Run, spec: RunSpec, engine: str) -> None:
 def _write_spec(tx: Transaction, run: Run, spec: RunSpec) -> None:
     plan = dumps([(chat.chat_id, chat.prerequisites, chat.sender, chat.recipient) for chat in spec.chats])
     digest = hashlib.blake2b(plan.encode(), digest_size=16).hexdigest()
-    rest = dumps({"mode": spec.mode, "inputs": spec.inputs, "source": spec.source, "options": spec.options})
+    rest = {"mode": spec.mode, "inputs": spec.inputs, "source": spec.source, "options": spec.options}
+    if spec.function is not None:
+        rest["function"] = spec.function
     update = "spec = excluded.spec, plan_digest = excluded.plan_digest, plan = excluded.plan"
-    row = (run.number, texts.put(tx, run.holder, rest), digest, plan)
+    row = (run.number, texts.put(tx, run.holder, dumps(rest)), digest, plan)
     tx.insert("specs", [row], f"ON CONFLICT (run) DO UPDATE SET {update}")
 
 

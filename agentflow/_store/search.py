@@ -238,7 +238,7 @@ def _places(tx: Transaction, phrase: _Phrase, number: int) -> Iterator[tuple[str
         for place, name in zip(("id", "flow", "session"), names, strict=True):
             yield place, None, _strings(name)
     for _, spec in _rows(tx, phrase, number, _INPUTS, "run"):
-        yield "flow", None, _strings(PurePath(spec.get("source") or "").name)
+        yield "flow", None, _strings([PurePath(spec.get("source") or "").name, spec.get("function")])
         yield "input", None, _strings(spec["inputs"])
     for _, row in _rows(tx, phrase, number, _ROWS, "chat"):
         yield "row", str(row["output"]["key"]), _strings(row["output"]["inputs"])

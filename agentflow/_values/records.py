@@ -54,6 +54,8 @@ class RunSpec:
     """`FILE.py:NAME`, if the CLI started it."""
     options: dict[str, Any] = field(default_factory=dict)
     """JSON for whoever resumes it: `budget`, `on_error`, `on_change`, `max_concurrency`."""
+    function: str | None = None
+    """The name of its flow's function, if a program ran that itself and so there is no `flow` or `source`."""
 
 
 @dataclass(slots=True)

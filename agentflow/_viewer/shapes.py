@@ -40,7 +40,8 @@ def plan(spec: RunSpec, graph: Sequence[AddedChat]) -> Shape:
         for chat in graph
     ]
     about = {"inputs": fields(spec.inputs or {}), "options": fields(spec.options), "is_flow": spec.mode == "flow"}
-    return {"chats": chats, "is_batch": spec.mode == "batch", "source": PurePath(spec.source or "").name, **about}
+    flow = spec.flow or PurePath(spec.source or "").name or spec.function
+    return {"chats": chats, "is_batch": spec.mode == "batch", "flow": flow, **about}
 
 
 def mark(chat: str | None, kind: str, event: Shape) -> Shape:

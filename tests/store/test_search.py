@@ -1,3 +1,4 @@
+import asyncio
 import random
 import re
 
@@ -57,6 +58,23 @@ async def test_each_place_is_searched_and_nothing_else(lab, where):
         assert hit.excerpt == ("Take ", "a coat", ".")
         with pytest.raises(agentflow.ConfigError, match="1 to 200 characters, not 201"):
             await search(store, "x" * 201)
+
+
+async def test_a_flow_that_a_program_runs_is_found_by_its_name_and_no_runtime_takes_it(where):
+    @agentflow.flow
+    def prüfung(number: int) -> float:
+        return 1 / number
+
+    async with agentflow.Store(where) as store:
+        await asyncio.to_thread(prüfung.run, {"number": 1}, store=where, run_id="plain")
+        await agentflow.a_run_batch(prüfung, [{"number": 1}], store=store, run_id="rows")
+        for _ in range(2):  # The second attempt writes the run's inputs and options again.
+            with pytest.raises(ZeroDivisionError):
+                await prüfung.a_run({"number": 0}, store=store, run_id="resumed")
+        assert await found(store, "PRÜFUNG") == [(run_id, "flow", None) for run_id in ("resumed", "rows", "plain")]
+        async with agentflow.Runtime({"prüfung": prüfung}, store) as runtime:
+            with pytest.raises(agentflow.ConfigError, match="not of one of this Runtime's flows"):
+                await (await runtime.get("resumed")).resume()
 
 
 async def test_runs_that_only_begin_like_the_phrase_are_not_read(lab, where, monkeypatch):

@@ -43,7 +43,7 @@ export class RunHeader {
   draw(model) {
     const { run_id, status, flow, scope, session, created_at, error, usd, tokens, calls } = model.summary;
     const having = (wanted) => model.chats.filter((chat) => chat.status === wanted).length;
-    const labels = Object.entries({ Flow: flow ?? model.plan.source, Scope: scope, Session: session, Started: moment(created_at) });
+    const labels = Object.entries({ Flow: model.plan.flow, Scope: scope, Session: session, Started: moment(created_at) });
     setText(this.#name, run_id);
     setAttribute(this.#name, "title", run_id);
     setPill(this.#status, status);
