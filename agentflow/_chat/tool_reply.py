@@ -407,13 +407,14 @@ def _tool_context(step: Step) -> ToolContext:
 
 async def _run(agent: Participant, tool: Tool, keywords: dict[str, Any], step: Step) -> Result:
     context = None if tool.parameters.context is None else _tool_context(step)
+    cancels = _cancels()
     try:
         return _as_result(tool.text_of(await ToolCall(agent, keywords, context).make(tool.function, tool.parameters)))
     except CONTROL_ERRORS:
         raise
     except (Exception, asyncio.CancelledError) as error:
         # Otherwise it was something of the tool's own that was cancelled, such as a request whose connection dropped.
-        if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
+        if isinstance(error, asyncio.CancelledError) and _is_being_cancelled(since=cancels):
             raise
         return {"error": f"Error: {scrub(str(error)) or type(error).__name__}"}
 
@@ -422,6 +423,10 @@ def _as_result(text: str) -> Result:
     return {"content": str(text), FILES: text.files} if isinstance(text, WithFiles) else text
 
 
-def _is_being_cancelled() -> bool:
+def _cancels() -> int:
     task = asyncio.current_task()
-    return task is None or task.cancelling() > 0 or anyio.current_effective_deadline() == -math.inf
+    return 0 if task is None else task.cancelling()
+
+
+def _is_being_cancelled(*, since: int) -> bool:
+    return _cancels() > since or anyio.current_effective_deadline() == -math.inf

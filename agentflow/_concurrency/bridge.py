@@ -120,9 +120,9 @@ class StopButton:
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a plain or async callback without stalling the loop."""
     if is_async(function):
-        return await function(*args, **kwargs)
+        return await _awaited(function(*args, **kwargs))
     value = await _off_loop(partial(function, *args, **kwargs), is_errand=False)
-    return await value if inspect.isawaitable(value) else value
+    return await _awaited(value) if inspect.isawaitable(value) else value
 
 
 async def call_errand(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -131,9 +131,27 @@ async def call_errand(function: Callable[..., Any], /, *args: Any, **kwargs: Any
     The blocked thread also runs it while a callback there waits for a nested call. That call may need it to end.
     """
     if is_async(function):
-        return await function(*args, **kwargs)
+        return await _awaited(function(*args, **kwargs))
     value = await _off_loop(partial(function, *args, **kwargs), is_errand=True)
-    return await value if inspect.isawaitable(value) else value
+    return await _awaited(value) if inspect.isawaitable(value) else value
+
+
+async def _awaited(callback: Awaitable[T]) -> T:
+    """Before Python 3.13, an `asyncio.TaskGroup` that fails leaves its task marked as being cancelled.
+
+    The timeouts around the callback would then let their own cancellations escape, so this takes the mark off.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+    cancels, is_cancelled = task.cancelling(), False
+    try:
+        return await callback
+    except asyncio.CancelledError:
+        is_cancelled = True
+        raise
+    finally:
+        while not is_cancelled and task.cancelling() > cancels:
+            task.uncancel()
 
 
 async def in_thread(function: Callable[..., T], /, *args: Any) -> T:

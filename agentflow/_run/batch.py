@@ -141,7 +141,8 @@ class BatchPass(QueuePass):
             row = Row(run, self._batch, position, is_async=self._is_async)
             await row.make(self._template, has_begun=has_begun)
             await run.flush()  # Nobody hears of a row before it is stored.
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
+            self._stopped_by = self._stopped_by or error  # If it is the row's own, the task group swallows it.
             raise
         except Suspended as suspended:
             self._questions |= suspended.question_ids

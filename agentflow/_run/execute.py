@@ -122,7 +122,7 @@ class Execution:
     def __init__(self, run: Run, plan: Plan, is_async: bool) -> None:
         self._run, self._plan, self._is_async = run, plan, is_async
         self._error: BaseException | None = None
-        self._is_done = False
+        self._is_done = self._was_cut_off = False
         self._new_pass()
 
     def _new_pass(self) -> None:
@@ -187,6 +187,10 @@ class Execution:
                     group.start_soon(self._holding_errors, run.waves.serve, group.cancel_scope)
                     await anyio.lowlevel.checkpoint()
                 await self._holding_errors(self._schedule, group.cancel_scope)
+            if self._was_cut_off and self._error is None:
+                # A task group has swallowed a cancellation that was not its own, and the run would pass for done.
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                raise anyio.get_cancelled_exc_class()
         except anyio.get_cancelled_exc_class():
             with anyio.CancelScope(shield=True), suppress(AgentflowError):
                 await self._release(None if run.host and run.host.leaving else "cancelled")
@@ -201,6 +205,7 @@ class Execution:
         try:
             await work()
         except anyio.get_cancelled_exc_class():
+            self._was_cut_off |= not others.cancel_called
             raise
         except BaseException as error:
             self._error = self._error or error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,7 +32,7 @@ from .._state.sessions import TurnMemory
 from .._state.settings import Settings
 from .._state.threads import watch_threads
 from .._state.user_values import fingerprint, note, noted
-from .._values.errors import CONTROL_ERRORS, ConfigError, RunChanged
+from .._values.errors import CONTROL_ERRORS, AgentflowError, ConfigError, RunChanged
 from .._values.events import AddedChat, GraphChanged
 from .._values.messages import is_data
 from .._values.records import ChatRecord, Forget, RecordedChat
@@ -91,14 +92,13 @@ class FlowPass(QueuePass):
     async def _call_function(self, record: FlowRecord) -> Any:
         run, flow = self._run, self._plan.flow
         assert flow is not None
-        token = running_flow.set(record)
-        value, error = None, None
-        async with anyio.create_task_group() as group:
-            if record.order.ahead:
-                group.start_soon(record.watch)
-            if run.host is not None and run.log is not None:
-                run.room = WaitingRoom(run.log, record, lambda: run.stays_in_memory or run.has_tools_in_flight)
-                group.start_soon(_watch, run, run.room)
+        value: Any = None
+        error: BaseException | None = None
+
+        async def in_own_task(watchers: anyio.CancelScope) -> None:
+            """Before Python 3.13, an `asyncio.TaskGroup` that fails leaves its task marked as being cancelled."""
+            nonlocal value, error
+            running_flow.set(record)
             try:
                 begin_lines(record.order.living if record.order.ahead else None)
                 with record.scope:
@@ -107,13 +107,26 @@ class FlowPass(QueuePass):
                     value = await start(flow.function, **flow.arguments(run.options.inputs))
             except BaseException as raised:  # The task group would wrap it in an exception group.
                 error = raised
-            running_flow.reset(token)
             await record.close(error)
-            group.cancel_scope.cancel()
-        if not isinstance(error, anyio.get_cancelled_exc_class()) or anyio.current_effective_deadline() > 0:
-            run.raise_if_halted()  # The function may have caught it, or a task group wrapped it.
-            if record.questions:
-                raise Suspended(record.questions)
+            watchers.cancel()
+
+        async with anyio.create_task_group() as group:
+            if record.order.ahead:
+                group.start_soon(record.watch)
+            if run.host is not None and run.log is not None:
+                run.room = WaitingRoom(run.log, record, lambda: run.stays_in_memory or run.has_tools_in_flight)
+                group.start_soon(_watch, run, run.room)
+            group.start_soon(in_own_task, group.cancel_scope)
+        if isinstance(error, asyncio.CancelledError):
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        run.raise_if_halted()  # The function may have caught it, or a task group wrapped it.
+        if record.questions:
+            raise Suspended(record.questions)
+        if isinstance(error, asyncio.CancelledError):
+            raise AgentflowError(
+                "The flow's function raised CancelledError, although nothing cancelled its run. "
+                "It may have awaited a task that was cancelled."
+            ) from error
         if error is not None:
             raise error
         return value

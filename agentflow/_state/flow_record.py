@@ -37,6 +37,8 @@ T = TypeVar("T")
 
 IDLE_SECONDS = 0.05
 """A flow whose calls all wait for people unwinds after this long. It is replayed when one of them answers."""
+FINISHING_SECONDS = 60.0
+"""The longest that a halted flow waits to hear of it. A step in flight may need a lock that the waiting task holds."""
 
 
 class FlowRecord:
@@ -80,21 +82,26 @@ class FlowRecord:
             # A flow that catches every error and asks again would never end, so it is cancelled.
             if not self._at_work:
                 self._loop.call_soon_threadsafe(self.scope.cancel)
+            await self._let_other_calls_finish()
             await asyncio.sleep(0)
             raise
         line, wanted.made_by = own_line()
         wanted.position, wanted.wording = line.position, self._wording
-        while True:
-            with self._lock:
-                call = self._recorded_as(wanted) if self._unasked.calls or self._edits.taken else None
-                if call is None and not self._can_wait:
-                    call = self._add(wanted, announce)
-                if call is not None:
-                    line.position, self._stirred_at = (call.id,), time.monotonic()
-                    return call, line
-                woken = self.order.wait(wanted, line)
-            await woken
-            self._raise_if_over()
+        try:
+            while True:
+                with self._lock:
+                    call = self._recorded_as(wanted) if self._unasked.calls or self._edits.taken else None
+                    if call is None and not self._can_wait:
+                        call = self._add(wanted, announce)
+                    if call is not None:
+                        line.position, self._stirred_at = (call.id,), time.monotonic()
+                        return call, line
+                    woken = self.order.wait(wanted, line)
+                await woken
+                self._raise_if_over()
+        except CONTROL_ERRORS:
+            await self._let_other_calls_finish()
+            raise
 
     async def make(self, call: Call, line: Line, work: Callable[[], Awaitable[T]]) -> T:
         """Do or replay the work of a call that was asked, in its turn."""
@@ -120,6 +127,9 @@ class FlowRecord:
                         del self._at_work[scope]
                         self._busy -= 1
             raise asyncio.CancelledError
+        except CONTROL_ERRORS:
+            await self._let_other_calls_finish()
+            raise
         except asyncio.CancelledError:
             with self._lock:
                 self.order.passed(call, ENDED)
@@ -214,6 +224,18 @@ class FlowRecord:
     def _can_wait(self) -> bool:
         """For the rest of the replay. A sync call in async code cannot, since it stops the tasks that are due."""
         return bool(self.order.ahead) and stopped_loops.get() == self._stopped_outside
+
+    async def _let_other_calls_finish(self) -> None:
+        """A task group answers an error by cancelling them, which loses paid replies and leaves steps in doubt."""
+        stopped, pause = stopped_loops.get(), 0.005
+        with anyio.move_on_after(FINISHING_SECONDS):
+            while self._has_calls_at_work(stopped):
+                await anyio.sleep(pause)
+                pause = min(2 * pause, 0.2)
+
+    def _has_calls_at_work(self, stopped: tuple[asyncio.AbstractEventLoop, ...]) -> bool:
+        with self._lock:
+            return any(loop not in stopped for loop in self._at_work.values())
 
     def _turn_of(self, call: Call, line: Line) -> asyncio.Future[None] | None:
         with self._lock:

@@ -1,0 +1,189 @@
+"""Users' own task groups and cancellations, in flows, tools and callbacks."""
+
+import asyncio
+
+import anyio
+import pytest
+
+import agentflow
+from agentflow import AgentflowError, Budget, BudgetExceeded, Runtime, Store, flow, step
+from tests.support.lab import entry, eventually, tool_calls
+from tests.support.limits import set_limits
+
+pytestmark = pytest.mark.anyio
+STORED = {"store": "runs.db", "run_id": "r"}
+
+
+async def status():
+    return (await Store("runs.db").load("r")).status
+
+
+async def survive_a_failed_task_group():
+    async def fail():
+        await asyncio.sleep(0.01)
+        raise ValueError
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail())
+    except* ValueError:
+        pass
+
+
+async def await_a_cancelled_task(*_):
+    task = asyncio.create_task(asyncio.Event().wait())
+    task.cancel()
+    await task
+
+
+async def raise_a_scopes_cancellation_outside_it(*_):
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        try:
+            await anyio.sleep_forever()
+        except asyncio.CancelledError as error:
+            caught = error
+    raise caught
+
+
+strays = pytest.mark.parametrize("stray", [await_a_cancelled_task, raise_a_scopes_cancellation_outside_it])
+
+
+async def test_a_cap_does_not_make_a_task_group_cut_off_the_calls_beside_it(lab):
+    bot, sent, refused = lab.bot("bot", "ok"), [], []
+
+    async def send():
+        sent.append("mail")
+        await eventually(lambda: refused)
+        await asyncio.sleep(0.3)
+        return "sent"
+
+    async def talk():
+        await eventually(lambda: sent)
+        await bot.a_ask("first")
+        refused.append("second")
+        await bot.a_ask("second")
+
+    @flow
+    async def notify() -> str:
+        async with asyncio.TaskGroup() as group:
+            sending = group.create_task(step("send", send))
+            group.create_task(talk())
+        return sending.result()
+
+    with pytest.raises(BudgetExceeded):
+        await notify.a_run(budget=Budget(calls=1), **STORED)
+    assert await notify.a_run(budget=Budget(calls=9), **STORED) == "sent"
+    assert sent == ["mail"]
+
+
+async def test_a_cap_stops_a_flow_whose_step_waits_for_the_refused_tasks_lock(lab, monkeypatch):
+    set_limits(monkeypatch, FINISHING_SECONDS=0.1)
+    bot, lock = lab.bot("bot", "ok"), asyncio.Lock()
+
+    async def write():
+        async with lock:
+            return "written"
+
+    @flow
+    async def locked() -> str:
+        async with lock:
+            writing = asyncio.create_task(step("write", write))
+            await bot.a_ask("first")
+            await bot.a_ask("second")
+        return await writing
+
+    with pytest.raises(BudgetExceeded):
+        await locked.a_run(budget=Budget(calls=1), **STORED)
+    assert await locked.a_run(budget=Budget(calls=9), **STORED) == "written"
+
+
+async def test_a_flow_goes_on_and_resumes_after_its_task_group_has_failed(lab):
+    bot = lab.bot("bot", "one", "two")
+
+    @flow
+    async def sturdy() -> str:
+        await bot.a_ask("first")
+        await survive_a_failed_task_group()
+        return (await bot.a_ask("second")).summary
+
+    with pytest.raises(BudgetExceeded):
+        await sturdy.a_run(budget=Budget(calls=1), **STORED)
+    assert [await sturdy.a_run(budget=Budget(calls=9), **STORED) for _ in range(2)] == ["two", "two"]
+    assert lab.calls == 2
+
+
+async def test_a_flow_waits_for_a_person_after_its_task_group_has_failed(lab):
+    def pay() -> str:
+        """Pay."""
+        return "paid"
+
+    def reply(request):
+        return "done" if request["messages"][-1]["role"] == "tool" else tool_calls(("pay", {}))
+
+    bot = lab.bot("bot", reply)
+    agentflow.register_function(pay, caller=bot, executor=bot, description="Pay.", needs_approval=True)
+
+    @flow
+    async def sturdy() -> str:
+        await survive_a_failed_task_group()
+        return (await bot.a_ask("pay")).summary
+
+    async def is_waiting():
+        return await status() == "waiting"
+
+    async with Runtime({"sturdy": sturdy}, store="runs.db") as runtime:
+        handle = await runtime.start("sturdy", run_id="r")
+        await eventually(is_waiting)
+        await handle.approve()
+        assert await handle.result() == "done"
+
+
+async def test_a_chat_times_out_after_a_callbacks_task_group_has_failed(lab):
+    bot = lab.bot("bot", "ok")
+
+    async def survive(*_, **__):
+        await survive_a_failed_task_group()
+        return False, None
+
+    async def hang(*_, **__):
+        await anyio.sleep_forever()
+
+    bot.register_reply([agentflow.Agent, None], hang)
+    bot.register_reply([agentflow.Agent, None], survive)
+    with pytest.raises(agentflow.ChatTimeout):
+        await agentflow.a_initiate_chats([entry(lab.plain("user"), bot, chat_id=1, timeout=0.5)], **STORED)
+    assert await status() == "failed"
+
+
+@strays
+async def test_a_stray_cancellation_fails_a_flow(stray):
+    @flow
+    async def careless() -> None:
+        await stray()
+
+    with pytest.raises(AgentflowError, match="nothing cancelled its run"):
+        await careless.a_run(**STORED)
+    assert await status() == "failed"
+
+
+@strays
+async def test_a_stray_cancellation_fails_only_its_row_of_a_flow(stray):
+    @flow
+    async def careless(number: int) -> int:
+        if number == 1:
+            await stray()
+        return number
+
+    rows = await agentflow.a_run_batch(careless, [{"number": number} for number in range(3)], **STORED)
+    assert [row.status for row in rows.values()] == ["done", "failed", "done"]
+
+
+@strays
+@pytest.mark.parametrize("is_batch", [False, True])
+async def test_a_queue_that_a_stray_cancellation_cut_off_is_not_done(lab, stray, is_batch):
+    queue = [entry(lab.plain("user"), lab.bot("bot", "ok"), chat_id=1, message=stray)]
+    run = agentflow.a_run_batch(queue, [{}, {}], **STORED) if is_batch else agentflow.a_initiate_chats(queue, **STORED)
+    with pytest.raises(asyncio.CancelledError):
+        await asyncio.create_task(run)
+    assert await status() == "cancelled"
