@@ -76,9 +76,8 @@ class OutputFile:
             if self._is_stale:
                 self._is_stale = False
                 began = time.thread_time()
-                with suppress(
-                    OSError
-                ):  # A spreadsheet may have it open. The last write reports an error that persists.
+                # A spreadsheet may have it open. The last write reports an error that persists.
+                with suppress(OSError):
                     self.write()
                 pause = max(LEAST_SECONDS_APART, _REST * (time.thread_time() - began))
 

@@ -74,7 +74,8 @@ async def run_queue(job: Job) -> dict[ChatId, ChatResult]:
         if context is not None and context.chat.run.options.budget is not None and job.options.budget is None:
             raise ConfigError(
                 "With these options the call is a run of its own, which the enclosing run's budget does not cover. "
-                "Give it a `budget` too, or leave out store, run_id, scope, session, on_event and human."
+                "Give it a `budget` too, or leave out store, run_id, scope, session, on_event, human, reuse, "
+                "middleware and batch_api."
             )
         if flow is not None and flow.context.chat.journal.is_stored and job.options.store is None:
             raise ConfigError(

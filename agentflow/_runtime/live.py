@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 import anyio
 
+from .._concurrency.bridge import wake
 from .._values.errors import ConfigError
 from .._values.events import BaseEvent, Event, Token
 from .._values.results import ChatId, ChatResult
@@ -79,8 +80,8 @@ class Listener:
                 del _to_ring[self._loop]
 
     def ring(self) -> None:
-        if self._bell is not None and not self._bell.done():
-            self._bell.set_result(None)
+        if self._bell is not None:
+            wake(self._bell)
         if self._scope is not None:
             self._scope.cancel()
 

@@ -13,6 +13,7 @@ import asyncio
 from collections import deque
 from time import perf_counter
 
+from .._concurrency.bridge import wake
 from .._concurrency.loop_resources import loop_resources
 
 SLICE_SECONDS = 0.002
@@ -65,6 +66,4 @@ class _Pacer:
 
 def _wake(queue: deque[asyncio.Future[None]], count: int) -> None:
     for _ in range(min(count, len(queue))):
-        turn = queue.popleft()
-        if not turn.done():
-            turn.set_result(None)
+        wake(queue.popleft())

@@ -36,8 +36,8 @@ if TYPE_CHECKING:
 class AgentflowError(Exception):
     """The root of agentflow's errors.
 
-    If your code caught an exception and went on, a resumed run raises one of the same class and text. Only agentflow's
-    own errors keep their attributes then, and a class that is not imported gives way to its base classes.
+    If your code caught an exception and went on, a resumed run raises one of the same class and text. It keeps the
+    attributes that are plain data, and a class that is not imported gives way to its base classes.
     """
 
     results: Mapping[ChatId, ChatResult] = MappingProxyType({})

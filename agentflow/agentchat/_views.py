@@ -113,11 +113,11 @@ class Answers(list[str]):
     """The chat's human input so far. An overridden `get_human_input` may add to it."""
 
     def __init__(self) -> None:
-        place = here()
-        super().__init__(place.chat.tally.answers if place else ())
+        context = here()
+        super().__init__(context.chat.tally.answers if context else ())
 
     def append(self, answer: str) -> None:
         super().append(answer)
-        place = here()
-        if place is not None:
-            place.tally.add(Tally(answers=[answer]))
+        context = here()
+        if context is not None:
+            context.tally.add(Tally(answers=[answer]))

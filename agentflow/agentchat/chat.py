@@ -24,8 +24,9 @@ async def a_initiate_chats(chat_queue: Queue, **options: Unpack[OptionKeywords])
     end. Otherwise they run in order, and each carries every earlier summary.
 
     A run id, a scope or a session has 1 to 256 printable characters. A call from inside a chat is a part of that chat,
-    unless it has `store`, `run_id`, `scope`, `session`, `budget`, `on_event` or `human`. It is then a run of its own,
-    and needs its own `budget` if the outer run has one. If `on_event` falls 2,000 events behind, the chats wait for it.
+    unless it has `store`, `run_id`, `scope`, `session`, `budget`, `on_event`, `human`, `reuse`, `middleware` or
+    `batch_api`. It is then a run of its own, and needs its own `budget` if the outer run has one. If `on_event` falls
+    2,000 events behind, the chats wait for it.
     """
     return await run_queue(Job(_as_list(chat_queue), Options.from_keywords(options)))
 

@@ -16,6 +16,7 @@ from .._store.codec import dumps
 from .._values import errors
 from .._values.events import ChatEnded, Event, Question, Retry, RunEnded
 from .._values.results import ChatId, ChatResult, RunStatus
+from .._values.usage import paid_usd
 
 _OWN_WORDS = ("BudgetExceeded", "ChatTimeout", "InputUnavailable", "MissingInput", "RunCancelled")
 """The messages of these errors hold only our words and the run's own names and figures."""
@@ -107,7 +108,7 @@ def _chat_info(chat: StoredChat, result: ChatResult | None) -> ChatInfo:
         stop_reason=result and result.stop_reason,
         summary=result and result.summary,
         output=result and result.output,
-        usd=chat.cost["usage_excluding_cached_inference"]["total_cost"],
+        usd=paid_usd(chat.cost),
         unpriced_calls=chat.unpriced_calls,
     )
 
