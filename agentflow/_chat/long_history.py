@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
+from itertools import islice
+
+from pydantic_core import to_json
+
 from .._models.client import PROSE
 from .._models.trimming import BYTES_PER_TOKEN, INSTRUCTING, estimate
 from .._replay.journal import digest
@@ -55,7 +60,7 @@ async def summarize_to_fit(client: Client, agent: str, request: ModelRequest) ->
             text = await _summary_of(client, agent, text, part, max(1, min(LONGEST_SUMMARY, free // 5)))
             count += len(part)
             if count == end:
-                summaries.append({"agent": agent, "count": count, "digest": digest(said[:count]), "text": text})
+                summaries.append({"agent": agent, "count": count, "hash": _hash(said[:count]), "text": text})
     if count:
         request.messages = [*instructions, _in_place(text), *said[count:]]
         request.summarized = count
@@ -78,11 +83,21 @@ def _summaries() -> list[Message]:
 
 def _latest(summaries: list[Message], agent: str, said: list[Message]) -> tuple[int, str]:
     """A summary holds only while the messages that it was made of are unchanged."""
-    own = [summary for summary in summaries if summary["agent"] == agent and summary["count"] < len(said)]
-    for summary in reversed(own[-MOST_TRIED:]):
-        if summary["digest"] == digest(said[: summary["count"]]):
+    own = (summary for summary in reversed(summaries) if summary["agent"] == agent and summary["count"] < len(said))
+    for summary in islice(own, MOST_TRIED):
+        start = said[: summary["count"]]
+        # Some stored summaries have the slower digest.
+        if summary["hash"] == _hash(start) if "hash" in summary else summary["digest"] == digest(start):
             return summary["count"], summary["text"]
     return 0, ""
+
+
+def _hash(messages: list[Message]) -> str:
+    """Every turn checks all that is summarised, and this is several times as fast as `digest`."""
+    try:
+        return hashlib.sha256(to_json(messages)).hexdigest()[:16]
+    except ValueError:  # A message holds an object, or half of a surrogate pair.
+        return digest(messages)
 
 
 def _start_of_the_rest(said: list[Message], count: int, room: int) -> int:

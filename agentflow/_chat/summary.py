@@ -54,10 +54,10 @@ def last_message(sender: Participant, recipient: Participant) -> str:
 
 def last_answer(sender: Participant, recipient: Participant) -> str:
     if group := _group_messages(sender, recipient):
-        answers = [m for m in group[1:] if m.get("name") != sender.name and m.get("role") != "tool"]
+        answers = (m for m in reversed(group[1:]) if m.get("name") != sender.name and m.get("role") != "tool")
     else:
-        answers = [m for m in transcript(recipient._home, sender) if m.get("role") == "assistant"]
-    for answer in reversed(answers):
+        answers = (m for m in reversed(transcript(recipient._home, sender)) if m.get("role") == "assistant")
+    for answer in answers:
         text = _summary_text(answer.get("content")).strip()
         is_stop_word = not text.strip(" .!*`'\"\n") and STOP_WORD in text_of(answer.get("content"))
         if text and not is_stop_word:

@@ -17,6 +17,7 @@ WORTH_FILLING = 0.25
 """A turn is shortened instead of dropped where this share of the room would go unused."""
 
 INSTRUCTING = ("system", "developer")
+_RESULTS = ("tool", "function")
 _CARRYOVER = "\nContext: \n"
 
 
@@ -35,6 +36,7 @@ def estimate(value: Any) -> int:
 
 def trimmed(messages: list[Message], room: int) -> list[Message]:
     """Give up, in this order: the oldest turns after the task, the oldest carryover, the middle of long texts."""
+    messages = _without_the_surely_lost(messages, room)
     excess = estimate(messages) - room
     if excess <= 0:
         return messages
@@ -52,6 +54,23 @@ def trimmed(messages: list[Message], room: int) -> list[Message]:
     return _with_texts_cut(kept, room)
 
 
+def _without_the_surely_lost(messages: list[Message], room: int) -> list[Message]:
+    """Once the latest turns overfill the room, the older ones go without being measured."""
+    start = len(messages)
+    while start and (room >= 0 or start == len(messages) or messages[start].get("role") in _RESULTS):
+        start -= 1
+        room -= estimate(messages[start])
+    kept, has_task, is_kept = [], False, True
+    for message in messages[:start]:
+        role = message.get("role")
+        if role not in _RESULTS or not kept:
+            is_kept = role in INSTRUCTING or not has_task
+            has_task = has_task or role not in INSTRUCTING
+        if is_kept:
+            kept.append(message)
+    return messages if len(kept) == start else kept + messages[start:]
+
+
 def _shortened(turn: list[Message], room: int) -> list[Message]:
     cut = _with_texts_cut(turn, room)
     return cut if estimate(cut) <= room else []
@@ -61,7 +80,7 @@ def _turns(messages: list[Message]) -> list[list[Message]]:
     """A call and its results stay or go together."""
     turns: list[list[Message]] = []
     for message in messages:
-        if turns and message.get("role") in ("tool", "function"):
+        if turns and message.get("role") in _RESULTS:
             turns[-1].append(message)
         else:
             turns.append([message])

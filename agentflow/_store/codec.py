@@ -65,7 +65,7 @@ def dumps_plain(value: Any) -> str:
 
 
 def loads_long(text: str) -> Any:
-    """Twice as fast on a long list of messages, whose repeated keys and names it also shares."""
+    """Twice as fast on a long text."""
     try:
         return from_json(text)
     except ValueError:  # half of a surrogate pair

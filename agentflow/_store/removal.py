@@ -9,7 +9,7 @@ from .._executors.workspaces import remove_scope_folder
 from .._values.errors import RunBusy
 from .._values.records import Place
 from .._values.secrets import scrub
-from . import claims, code_folders, copies, requests, runs, schema, sessions, texts
+from . import claims, code_folders, copies, requests, runs, schema, sessions, snapshots, texts
 from .codec import dumps, loads
 from .reports import Filter
 from .runs import Run
@@ -65,10 +65,9 @@ def delete_session(tx: Transaction, scope: str, session: str) -> tuple[int, list
     """Returns how many runs it had, and its code folders."""
     tx.lock(runs.session_lock(scope, session))
     count = _delete_all(tx, "r.scope = ? AND r.session = ?", scope, session)
-    for table in ("sessions", "snapshots"):
-        tx.execute(f"DELETE FROM {table} WHERE scope = ? AND session = ?", scope, session)
-    for holder in (texts.of_session, texts.of_snapshot):
-        texts.release(tx, holder(scope, session))
+    tx.execute("DELETE FROM sessions WHERE scope = ? AND session = ?", scope, session)
+    texts.release(tx, texts.of_session(scope, session))
+    snapshots.delete(tx, scope, session)
     return count, code_folders.forget(tx, scope, f"session {session}")
 
 

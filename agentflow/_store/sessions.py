@@ -5,22 +5,22 @@ messages stay, and others follow. Rows of run 0 are the session's beginning: the
 given, and all that store format 1 saved.
 
 Later runs' results point into the session by position, so a deleted run's rows stay, with None for each message.
-A snapshot holds the whole session as of one version, so that a turn reads only that and the few rows after it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import compress, count, groupby
+from operator import ne
 from typing import Any
 
 from .._values.approvals import NOT_RUN
 from .._values.messages import Message
 from .._values.records import Histories, Turn
 from .._values.results import ChatId
-from . import copies, texts
-from .codec import chat_key, dumps, dumps_plain, loads, loads_long
+from . import copies, snapshots, texts
+from .codec import chat_key, dumps, loads
 from .runs import Run, session_version
 from .transaction import Row, Transaction
 
@@ -53,17 +53,24 @@ def present(messages: list[Any]) -> list[Message]:
 
 def read(tx: Transaction, run: Run) -> tuple[Histories, int]:
     """The pinned session, and the number of rows that it took."""
-    sql = "SELECT version, data FROM snapshots WHERE scope = ? AND session = ? AND version <= ?"
-    version, data = next(texts.select(tx, sql, run.scope, run.session, run.session_version), (0, "[]"))
-    turns = _read(tx, run, "version > ? AND version <= ?", version, run.session_version)
-    if any(turn.run[1] < version for turn in turns if turn.run != _BEGINNING[:2]):
+    snapshot, added = _snapshot_and_rest(tx, run)
+    histories = snapshot.histories()
+    for pair, messages in added.items():
+        histories.setdefault(pair, []).extend(messages)
+    return histories, run.session_version - snapshot.version
+
+
+def _snapshot_and_rest(tx: Transaction, run: Run) -> tuple[snapshots.Snapshot, Histories]:
+    snapshot = snapshots.read(tx, run.scope, run.session or "", run.session_version)
+    turns = _read(tx, run, "version > ? AND version <= ?", snapshot.version, run.session_version)
+    if any(turn.run[1] < snapshot.version for turn in turns if turn.run != _BEGINNING[:2]):
         # A run from before the snapshot was resumed, and may have changed its turn.
-        version, data, turns = 0, "[]", _read(tx, run, "version <= ?", run.session_version)
-    histories = _by_pair(loads_long(data))
+        snapshot, turns = snapshots.Snapshot(), _read(tx, run, "version <= ?", run.session_version)
+    added: Histories = {}
     for turn in _in_order(turns):
         for pair, messages in turn.transcripts.items():
-            histories.setdefault(pair, []).extend(messages)
-    return histories, run.session_version - version
+            added.setdefault(pair, []).extend(messages)
+    return snapshot, added
 
 
 def _in_order(turns: list[_Stored]) -> Iterator[_Stored]:
@@ -77,12 +84,9 @@ def take_snapshot(tx: Transaction, run: Run) -> None:
     where = (run.scope, run.session)
     latest = tx.value("SELECT version FROM snapshots WHERE scope = ? AND session = ?", *where)
     if (latest or 0) < run.session_version:
-        packer = texts.Packer(texts.of_snapshot(*where), set())
-        row = (*where, run.session_version, packer.pack_files(dumps_plain(list(pinned(tx, run).items()))))
-        texts.release(tx, packer.holder)
-        texts.save(tx, [packer])
-        update = "ON CONFLICT (scope, session) DO UPDATE SET version = excluded.version, data = excluded.data"
-        tx.insert("snapshots", [row], update)
+        snapshot, added = _snapshot_and_rest(tx, run)
+        snapshot.extend(added, run.session_version)
+        snapshots.write(tx, *where, snapshot)
 
 
 def conversation(tx: Transaction, scope: str, session: str) -> list[Message]:
@@ -225,8 +229,7 @@ def save(tx: Transaction, run: Run, data: str) -> None:
 def shared_start(first: list[Message], second: list[Message]) -> int:
     if second[: len(first)] == first:
         return len(first)
-    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))
+    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
 
 
 def _by_pair(items: Iterable[Any]) -> Histories:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Mapping
+from itertools import compress, count
 from typing import Any, TypeVar
 
 from .answers import without_thoughts
@@ -14,6 +16,8 @@ DEEPEST = 60
 T = TypeVar("T")
 
 _TEXT = frozenset({str})
+_DICTS = frozenset({dict})
+_LONG_LIST = 8
 
 
 def is_flat(message: Mapping[str, Any]) -> bool:
@@ -30,10 +34,20 @@ def copied(value: T) -> T:
         else:
             made = {key: copied(item) for key, item in made.items()}
     elif type(value) is list:
-        made = list(map(copied, made))
+        is_history = len(made) > _LONG_LIST and _DICTS.issuperset(map(type, made))
+        made = _copied_dicts(made) if is_history else list(map(copied, made))
     elif type(value) is set:
         made = set(made)
     return made  # type: ignore[no-any-return]
+
+
+def _copied_dicts(dicts: list[Message]) -> list[Message]:
+    """A turn copies its whole history, so a message that is only text costs no call of a Python function."""
+    made = list(map(dict.copy, dicts))
+    # The garbage collector tracks every dict that holds a container, which makes this the quickest way to find them.
+    for place in compress(count(), map(gc.is_tracked, made)):
+        made[place] = copied(made[place])
+    return made
 
 
 def has_substance(message: Message) -> bool:

@@ -185,12 +185,11 @@ async def run_swarm(pattern: Pattern, keys: dict[str, Any], keywords: Mapping[st
     if manager.may_leave_changes():
         for agent in members:
             agent.context_variables = variables
-    history = [_without_the_stand_in(message) for message in result.chat_history]
+    history = list(map(dict.copy, result.chat_history))
+    for message in history:
+        if message.get("name") == STAND_IN:
+            del message["name"]
     return replace(result, chat_id=None, chat_history=history), variables, last_speaker
-
-
-def _without_the_stand_in(message: Message) -> Message:
-    return {key: value for key, value in message.items() if (key, value) != ("name", STAND_IN)}
 
 
 @dataclass(slots=True)
