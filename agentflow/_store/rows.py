@@ -21,6 +21,10 @@ def statuses(tx: Transaction, run: Run) -> dict[str, str]:
     return {loads(chat): status for chat, status in tx.rows(f"SELECT chat, status {_OF_A_RUN}", run.number, ROW, _IDS)}
 
 
+def count_failed(tx: Transaction, run: Run) -> int:
+    return int(tx.value(f"SELECT count(*) {_OF_A_RUN} AND status = 'failed'", run.number, ROW, _IDS))
+
+
 def read(tx: Transaction, run: Run) -> list[StoredRow]:
     """In the order of their positions."""
     found = texts.select(tx, f"SELECT status, data {_OF_A_RUN}", run.number, ROW, _IDS)

@@ -143,9 +143,10 @@ def restart(tx: Transaction, run: Run, spec: RunSpec, engine: str) -> None:
 def _write_spec(tx: Transaction, run: Run, spec: RunSpec) -> None:
     plan = dumps([(chat.chat_id, chat.prerequisites, chat.sender, chat.recipient) for chat in spec.chats])
     digest = hashlib.blake2b(plan.encode(), digest_size=16).hexdigest()
-    rest = {"mode": spec.mode, "inputs": spec.inputs, "source": spec.source, "options": spec.options}
+    rest: dict[str, Any] = {"mode": spec.mode, "source": spec.source}
     if spec.function is not None:
         rest["function"] = spec.function
+    rest |= {"inputs": spec.inputs, "options": spec.options}  # Last, since a list of runs reads only the beginning.
     update = "spec = excluded.spec, plan_digest = excluded.plan_digest, plan = excluded.plan"
     row = (run.number, texts.put(tx, run.holder, dumps(rest)), digest, plan)
     tx.insert("specs", [row], f"ON CONFLICT (run) DO UPDATE SET {update}")

@@ -214,15 +214,32 @@ def unpacked(tx: Transaction, rows: Sequence[Row]) -> Iterator[Row]:
             yield row
 
 
+def beginnings(tx: Transaction, packed: Sequence[str], size: int) -> list[str]:
+    """About the first `size` characters of each row's JSON. A large file or input further on is not read."""
+    starts = [data[:size] for data in packed]
+    while wanted := {text_id for start in starts for text_id in parts_of(start)}:
+        found = _read(tx, wanted)
+        starts = [_with_parts(start, found)[:size] for start in starts]
+    return [start.partition(MARK)[0] for start in starts]
+
+
+def _with_parts(text: str, parts: dict[str, str]) -> str:
+    return _REFERENCE.sub(lambda reference: parts[reference[1]], text)
+
+
+def _read(tx: Transaction, wanted: set[str]) -> dict[str, str]:
+    found: dict[str, str] = dict(tx.rows_among("SELECT id, data FROM texts WHERE id IN ({})", wanted))
+    if len(found) < len(wanted):
+        raise StoreError("The store is damaged: a row refers to a text that is missing from the table `texts`.")
+    return found
+
+
 def _fetch(tx: Transaction, wanted: set[str]) -> dict[str, list[str]]:
     """Read these texts and all their parts. In each list, plain text and ids alternate."""
     found: dict[str, list[str]] = {}
     while wanted:
-        rows = tx.rows_among("SELECT id, data FROM texts WHERE id IN ({})", wanted)
-        if len(rows) < len(wanted):
-            raise StoreError("The store is damaged: a row refers to a text that is missing from the table `texts`.")
-        found.update((text_id, _REFERENCE.split(text)) for text_id, text in rows)
-        wanted = {part for text_id, _ in rows for part in found[text_id][1::2] if part not in found}
+        found.update((text_id, _REFERENCE.split(text)) for text_id, text in _read(tx, wanted).items())
+        wanted = {part for text_id in wanted for part in found[text_id][1::2] if part not in found}
     return found
 
 

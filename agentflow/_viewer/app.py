@@ -104,7 +104,7 @@ class _Api:
         before = _number(request, "before") or None
         found = await self._store.runs(status=status, scope=self._scope, limit=RUNS_A_PAGE + 1, before=before)
         return {
-            "runs": await self._store._read(lambda tx: reading.shown(tx, found[:RUNS_A_PAGE])),
+            "runs": await self._store._read(lambda tx: reading.listed(tx, found[:RUNS_A_PAGE])),
             "more": len(found) > RUNS_A_PAGE,
             "store": PurePath(str(self._store)).name,
             "scope": None if self._scope is ... else self._scope,

@@ -9,16 +9,19 @@ from .._state.flow_calls import calls_in
 from .._store import RunSummary, Store, StoredRequest, chats, reports, requests, runs, sessions, texts
 from .._store.codec import chat_key, is_name, loads
 from .._store.questions import columns_of
+from .._store.rows import count_failed
 from .._store.transaction import Transaction
 from .._values.errors import RunNotFound
 from .._values.files import File
 from .._values.records import FLOW_ID
 from .._values.results import ChatId
-from . import shapes
+from . import captions, shapes
 from .shapes import Shape
 
 MARKS_A_PAGE = 5000
 ENTRIES_A_PAGE = 200
+UNATTENDED_SECONDS = 10.0
+"""A run on workers has no owner for a moment between two chats. After this long, it waits for a worker."""
 
 _NO_CHAT = chat_key(None)
 
@@ -31,11 +34,23 @@ def shown(tx: Transaction, summaries: Sequence[RunSummary]) -> list[Shape]:
     )
     numbers = [run.cursor for run in summaries if run.status != "crashed"]
     statuses: dict[int, str] = dict(tx.rows_among(sql, numbers, tx.now))
+    silent = [
+        run.cursor for run in summaries if run.status == "running" and run.updated_at <= tx.now - UNATTENDED_SECONDS
+    ]
+    if silent:
+        owned, living = runs.owned_sql(tx)
+        sql = f"SELECT run, 'queued' FROM runs r WHERE NOT {owned} AND run IN ({{}})"
+        statuses = dict(tx.rows_among(sql, silent, *living)) | statuses
     return [asdict(run) | {"status": statuses.get(run.cursor, run.status)} for run in summaries]
 
 
+def listed(tx: Transaction, summaries: Sequence[RunSummary]) -> list[Shape]:
+    found = captions.of_runs(tx, [run.cursor for run in summaries])
+    return [run | {"caption": found.get(run["cursor"], "")} for run in shown(tx, summaries)]
+
+
 async def progress(store: Store, run_id: str, scope: str | None, after: int, *, whole_ledger: bool) -> Shape:
-    """What the graph and the timeline need: who ran when and paid what, without what was said."""
+    """What the graph and the timeline need: who ran when and paid what, and only the first words that were said."""
 
     def read(tx: Transaction) -> Shape:
         run = runs.get(tx, run_id, scope)
@@ -49,6 +64,7 @@ async def progress(store: Store, run_id: str, scope: str | None, after: int, *, 
         # A run may resume with another queue.
         needs_plan = after == 0 or any(kind in ("run_resumed", "graph_changed") for _, _, kind, _ in rows)
         has_stopped = summary.status not in ("running", "waiting", "done")
+        last = rows[-1][0] if more else summary.last_seq
         return {
             "summary": shown(tx, [summary])[0],
             "now": tx.now,
@@ -57,11 +73,14 @@ async def progress(store: Store, run_id: str, scope: str | None, after: int, *, 
                 shapes.mark(None if chat == _NO_CHAT else chat, kind, loads(data))
                 for _, chat, kind, data in texts.unpacked(tx, rows)
             ],
+            "captions": captions.of_chats(tx, run, after, last),
+            "failed_rows": count_failed(tx, run) if has_stopped and rows else None,
             "paid": [] if more else _paid(tx, run, None if whole_ledger else {chat for _, chat, _, _ in rows}),
             "open_questions": _open_questions(tx, run),
             "in_doubt": [shapes.doubt(call) for call in reports.in_doubt(tx, run)] if has_stopped else [],
             "budget": (has_stopped and runs.options_of(tx, run).get("budget")) or {},
-            "after": rows[-1][0] if more else summary.last_seq,
+            "spent": _spent(tx, run) if has_stopped else None,
+            "after": last,
             "more": more,
         }
 
@@ -71,6 +90,12 @@ async def progress(store: Store, run_id: str, scope: str | None, after: int, *, 
 def _plan(tx: Transaction, run: runs.Run) -> Shape:
     spec = runs.spec_of(tx, run)
     return shapes.plan(spec, list(runs.graph_of(tx, run, spec).values()))
+
+
+def _spent(tx: Transaction, run: runs.Run) -> Shape:
+    """As a budget counts it, with the attempts that failed or were cut off."""
+    sql = "SELECT usd + lost_usd, tokens + lost_tokens, calls + lost_calls FROM progress WHERE run = ?"
+    return dict(zip(("usd", "tokens", "calls"), tx.rows(sql, run.number)[0], strict=True))
 
 
 def _paid(tx: Transaction, run: runs.Run, among: Collection[str] | None) -> list[tuple[str, Shape]]:

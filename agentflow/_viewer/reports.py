@@ -20,7 +20,7 @@ from .._store.search import runs_named, search
 from .._store.transaction import Transaction
 from .._values.errors import RunNotFound
 from .._values.rows import StoredRow
-from . import shapes
+from . import captions, shapes
 from .access import Refused
 from .batches import Batches, Table, outputs_of, text_of
 from .shapes import Shape
@@ -30,6 +30,7 @@ MOST_COLUMNS = 12
 """Of a batch's inputs, and of its outputs."""
 SERIES_DRAWN = 6
 GROUPS_LISTED = 100
+DEAREST_LISTED = 10
 MOST_WORDS_COMPARED = 2000
 _LARGEST = 2**62
 _SUMMED = ("usd", "calls", "prompt_tokens", "completion_tokens", "unpriced_calls", "cached_usd", "possibly_billed_usd")
@@ -97,7 +98,8 @@ class Reports:
             hits, before = await runs_named(self._store, query.q, scope=scope), None
         else:
             hits, before = await search(self._store, query.q, scope=scope, before=query.before)
-        return {"hits": [asdict(hit) for hit in hits], "before": before}
+        found = await self._store._read(lambda tx: captions.of_runs(tx, [hit.run.cursor for hit in hits]))
+        return {"hits": [asdict(hit) | {"caption": found.get(hit.run.cursor, "")} for hit in hits], "before": before}
 
     async def session(self, request: Request) -> Shape:
         query = self._query(request, _Session)
@@ -140,7 +142,8 @@ class Reports:
         since = today - timedelta(days=query.days - 1)
         lines = await self._store.ledger(by=("day", query.by), scope=query.scope or ..., since=since)
         days = [(since + timedelta(days=number)).date().isoformat() for number in range(query.days)]
-        return _spending(lines, query.by, days)
+        dearest = await self._store._read(lambda tx: _dearest(tx, query.scope or ..., since))
+        return _spending(lines, query.by, days) | {"dearest": dearest}
 
 
 def _paging(query: _Query, total: int) -> Shape:
@@ -254,6 +257,24 @@ def _spending(lines: list[LedgerLine], by: str, days: list[str]) -> Shape:
         "drawn": len(series),
         "days": [{"day": day, "parts": parts(day), **_sum(by_day[day])} for day in days],
     }
+
+
+def _dearest(tx: Transaction, scope: AnyScope, since: datetime) -> list[Shape]:
+    """The runs that paid most in that time."""
+    where = Filter(scope).add("c.kind = 'paid' AND c.time >= ?", since.timestamp())
+    rows = tx.rows(
+        "SELECT r.run, r.run_id, NULLIF(r.scope, ''), sum(c.usd), count(*), sum(c.prompt_tokens), "
+        f"sum(c.completion_tokens), sum(c.unpriced) FROM charges c JOIN runs r ON r.run = c.run WHERE {where} "
+        "GROUP BY r.run ORDER BY sum(c.usd) DESC, r.run DESC LIMIT ?",
+        *(*where.values, DEAREST_LISTED),
+    )
+    found = captions.of_runs(tx, [row[0] for row in rows])
+    names = ("calls", "prompt_tokens", "completion_tokens", "unpriced_calls")
+    return [
+        {"run": run_id, "scope": its_scope, "caption": found[number], "usd": usd}
+        | dict(zip(names, map(int, counts), strict=True))
+        for number, run_id, its_scope, usd, *counts in rows
+    ]
 
 
 def _sum(lines: list[LedgerLine]) -> Shape:

@@ -7,6 +7,7 @@ A chat is named by its key, which keeps 1 and "1" apart.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import PurePath
@@ -24,6 +25,7 @@ from .._values.records import RunSpec
 Shape = dict[str, Any]
 
 _IN_A_MARK = ("time", "status", "stop_reason", "seconds", "call_id", "ok", "question_id")
+_FILE_DATA = re.compile(r"(data:[\w/+.-]+;base64,)?[A-Za-z0-9+/=]{256,}")
 
 
 def plan(spec: RunSpec, graph: Sequence[AddedChat]) -> Shape:
@@ -40,8 +42,13 @@ def plan(spec: RunSpec, graph: Sequence[AddedChat]) -> Shape:
         for chat in graph
     ]
     about = {"inputs": fields(spec.inputs or {}), "options": fields(spec.options), "is_flow": spec.mode == "flow"}
-    flow = spec.flow or PurePath(spec.source or "").name or spec.function
+    flow = flow_name(spec.flow, spec.source, spec.function)
     return {"chats": chats, "is_batch": spec.mode == "batch", "flow": flow, **about}
+
+
+def flow_name(flow: str | None, source: str | None, function: str | None) -> str | None:
+    """A run has one of these names, by whether a Runtime, a command or a program started it."""
+    return flow or PurePath(source or "").name or function
 
 
 def mark(chat: str | None, kind: str, event: Shape) -> Shape:
@@ -91,6 +98,7 @@ def open_question(found: OpenQuestion) -> Shape:
     return question(dict(asked)) | {
         "run": found.run_id,
         "scope": found.scope,
+        "flow": found.flow,
         "asked_at": found.asked_at,
         "chat": chat_key(asked.chat_id),
         "chat_name": str(asked.chat_id),
@@ -170,11 +178,14 @@ def field(name: str, value: Any) -> Shape:
 def flattened(value: Any, path: str = "") -> Iterator[Shape]:
     """A request as paths and values, so that a prompt reads with its line breaks in any provider's format."""
     if isinstance(value, dict) and value:
-        for name, inner in value.items():
-            yield from flattened(inner, f"{path}.{name}" if path else name)
+        # Who speaks comes before what they say.
+        for name in sorted(value, key=lambda name: (name != "role", name != "name")):
+            yield from flattened(value[name], f"{path}.{name}" if path else name)
     elif isinstance(value, list) and any(isinstance(inner, dict) for inner in value):
         for index, inner in enumerate(value):
             yield from flattened(inner, f"{path}[{index}]")
+    elif isinstance(value, str) and _FILE_DATA.fullmatch(value):
+        yield field(path, value) | {"is_file": True}
     else:
         yield field(path, value)
 

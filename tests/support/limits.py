@@ -31,6 +31,8 @@ MODULES = {
     "_store.sessions": ["MOST_ROWS_READ"],
     "_store.sqlite": ["LOCK_PATIENCE", "UNCHECKED_SECONDS"],
     "_store.store": ["ERASING_PATIENCE", "_PRUNED_AT_ONCE"],
+    "_viewer.captions": ["CHARACTERS_READ"],
+    "_viewer.reading": ["UNATTENDED_SECONDS"],
     "_viewer.reports": ["SERIES_DRAWN", "GROUPS_LISTED", "PAGE"],
 }
 

@@ -77,4 +77,4 @@ async def test_a_run_of_the_command_line_is_known_by_its_file_and_flow():
     async with agentflow.Store("runs.db") as store, client_of(store) as client:
         [hit] = (await client.get("/api/search", params={"q": "digest"})).json()["hits"]
         assert (hit["place"], "".join(hit["excerpt"])) == ("flow", "notes.py:digest")
-        assert (await client.get("/api/run", params={"run": "a"})).json()["plan"]["source"] == "notes.py:digest"
+        assert (await client.get("/api/run", params={"run": "a"})).json()["plan"]["flow"] == "notes.py:digest"

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+import time
 from pathlib import Path
 
 import pytest
@@ -219,6 +221,60 @@ async def test_following_and_mending(lab, where):  # noqa: F811
         await tokens_come_live(lab, store, tab)
         await a_call_that_did_not_run_is_run_again(lab, store, tab)
         await a_budget_is_raised_and_a_doubt_settled(lab, store, tab)
+
+
+async def test_three_clicks_tell_why_an_answer_was_slow_dear_or_wrong(lab):
+    is_last = asyncio.Event()
+    scout, writer = lab.bot("scout"), lab.plain("writer", llm_config=lab.config("writer") | {"price": [10, 20]})
+
+    async def wait_for_the_others(agent, messages, sender, config):
+        if messages[-1]["content"] == "About tariffs":
+            await is_last.wait()
+            await asyncio.sleep(time.monotonic() - began)  # It outlasts them on a machine of any speed.
+        return False, None
+
+    @agentflow.flow
+    async def research(topic: str) -> str:
+        slow = asyncio.ensure_future(scout.a_ask("About tariffs"))
+        await scout.a_ask("About supply")
+        report = await writer.a_ask([f"Write on {topic}.", agentflow.File(PNG * 100)])
+        is_last.set()
+        await slow
+        return report.summary
+
+    scout.register_reply([agentflow.Agent, None], wait_for_the_others)
+    began = time.monotonic()
+    await research.a_run({"topic": "batteries"}, store="runs.db")
+    await lab.bot("support").a_ask("Where is my parcel?", store="runs.db")
+    async with tabs("runs.db") as (tab,):
+        page, log = tab.page, tab.page.get_by_role("log")
+        await expect(page.locator(".runs .caption")).to_have_text(["Where is my parcel?", "research · batteries"])
+        await tab.resize(390)
+        await expect(log.get_by_text("Where is my parcel?", exact=True)).to_be_in_viewport()
+        await tab.resize(1024)
+        await page.get_by_role("link", name="research · batteries").click()
+        await page.get_by_role("link", name="Slowest").click()
+        await expect(log).to_contain_text("About tariffs")
+        await page.go_back()
+        await page.get_by_role("link", name="Dearest, $1.2000: writer").click()
+        await button(page, "Request").click()
+        request = page.locator(".model-call")
+        await expect(request).to_contain_text("messages[0].rolesystemmessages[0].contentYou are")
+        await expect(request.get_by_role("heading", name="Reply")).to_be_attached()
+        await expect(request.locator("dd").filter(has_text="base64")).to_have_text(re.compile(r"^.{40}…Show all"))
+
+        await page.get_by_role("link", name="The whole run").click()
+        await page.get_by_label("Find a chat").fill("supply")
+        await expect(page.get_by_role("listbox").get_by_role("option")).to_have_count(1)
+        await page.get_by_role("tab", name="Chats").click()
+        for caption in ("About tariffs", "About supply", "Write on batteries."):
+            await expect(page.locator(".chats small", has_text=caption)).to_be_visible()
+        await tab.open(report="spending")
+        dearest = page.get_by_role("table", name="Dearest runs")
+        await expect(dearest.locator("tbody tr")).to_contain_text(["batteries3330$1.4400", "parcel?1110$0.1200"])
+        await dearest.get_by_role("link").first.click()
+        await page.get_by_role("link", name="The flow's value").click()
+        await expect(page.locator(".flow .prose")).to_be_in_viewport()
 
 
 async def store_a_mixed_run(lab, store):

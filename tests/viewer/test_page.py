@@ -244,7 +244,7 @@ async def test_the_keyboard_reaches_the_graph_and_the_tabs(lab):
     await agentflow.a_initiate_chats([entry(*talkers(lab), f"task {n}") for n in range(3)], store="runs.db")
     async with viewing() as page:
         await expect(page.get_by_role("log")).to_contain_text("task 2")
-        for key in ("Tab", "Enter", "Tab", "Tab", "ArrowLeft"):
+        for key in ("Tab", "Enter", "Tab", "Tab", "Tab", "ArrowLeft"):
             await page.keyboard.press(key)
         await expect(node(page, "1, done")).to_be_focused()
         await expect(page.get_by_role("log")).to_contain_text("task 1")

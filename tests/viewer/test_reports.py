@@ -100,6 +100,10 @@ async def test_the_data_equals_the_ledger_and_keeps_to_the_scope(lab, where, mon
             assert turn["run"]["run_id"] == run_id
 
         assert (await get("spending", other))["total"]["calls"] == 1
+        dearest = (await get("spending", days=2))["dearest"]
+        assert [(run["run"], run["calls"]) for run in dearest] == [("v2", 4), ("turn-2", 2), ("v1", 1), ("turn-1", 1)]
+        [own] = (await get("spending", other))["dearest"]
+        assert (own["scope"], own["caption"], own["usd"]) == ("globex", "A parcel for globex", pytest.approx(0.12))
         assert [hit["run"]["scope"] for hit in (await get("search", other, q="parcel"))["hits"]] == ["globex"]
         by_id = await get("search", other, q="v1", by_id=True)
         assert [hit["run"]["scope"] for hit in by_id["hits"]] == ["globex"]
@@ -232,6 +236,7 @@ async def long_lists_are_paged_on_a_phone(lab, store, phone):
     await button(page, "Older").click()
     await page.locator(".runs a", has_text="sums").click()
     await expect(page.locator(".runs")).to_be_hidden()
+    await expect(page.locator(".tally")).to_have_text("1 failed row")
     await link(page, "Show the failed rows").click()
     keys = page.locator("td[data-column=Row]")
     await expect(keys).to_have_text(["0"])

@@ -101,5 +101,5 @@ export class ChatTable {
 
 function createRow([chat]) {
   const figures = Array.from({ length: 4 }, () => h("td"));
-  return h("tr", h("td", h("a.name", chat.name), h("small")), h("td", pill()), figures);
+  return h("tr", h("td", h("a.name", chat.name), h("small.clip")), h("td", pill()), figures);
 }

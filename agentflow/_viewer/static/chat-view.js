@@ -109,11 +109,12 @@ export class ChatView {
   /** The chats that explain this one: those whose failure skipped it, its `for_each` entry, or its items. */
   #drawRelated() {
     const { causes, entry, items } = this.chat;
-    const state = JSON.stringify([entry?.key, [...causes, ...items].map(({ key, status, usd }) => [key, status, usd])]);
+    const state = JSON.stringify([entry?.key, [...causes, ...items].map(({ key, status, usd, caption }) => [key, status, usd, caption])]);
     if (state === this.#relatedAs) return;
     this.#relatedAs = state;
     const link = (chat) => h("a.link", { href: linkTo({ ...this.#address, chat: chat.key }) }, chat.name);
-    const item = (chat) => h("li", link(chat), ` · ${statusInWords(chat.status)} · ${exactDollars(chat.usd, chat.unpriced)}`);
+    const facts = (chat) => ` · ${statusInWords(chat.status)} · ${exactDollars(chat.usd, chat.unpriced)}`;
+    const item = (chat) => h("li", link(chat), facts(chat), h("p.muted.clip", chat.caption));
     const paid = exactDollars(items.reduce((sum, chat) => sum + chat.usd, 0), items.some((chat) => chat.unpriced));
     fill(
       this.#related,
@@ -145,7 +146,7 @@ export class ChatView {
 function flowParts({ steps, value }, isPlain) {
   const shown = value && (value.is_string ? prose(value.text, isPlain) : output(value.text));
   return [
-    steps.length > 0 && h("section.call", h("h3", "Steps"), fieldList(steps)),
     value && h("section.call.handed-on", h("h3", "The flow's value"), shown),
+    steps.length > 0 && h("section.call", h("h3", "Steps"), fieldList(steps)),
   ];
 }

@@ -48,7 +48,8 @@ export class Controls {
 
   #askToResume() {
     const { summary, budget } = this.#model;
-    const spent = { usd: exactDollars(summary.usd), tokens: count(summary.tokens), calls: count(summary.calls) };
+    const { usd, tokens, calls } = this.#model.spent;
+    const spent = { usd: exactDollars(usd), tokens: count(tokens), calls: count(calls) };
     const inputs = Object.keys(CAPS).map((name) => {
       const step = name.includes("usd") ? "any" : 1;
       return h("input", { type: "number", name, min: 0, step, placeholder: budget[name] ?? "No cap" });
@@ -58,7 +59,8 @@ export class Controls {
       return h("label", h("span", CAPS[input.name], used), input);
     });
     const about = h("p.muted", "It pays only for what is left. A cap is for the whole run, and an empty one stays as it is.");
-    confirm(`Resume ${summary.run_id}?`, [about, labels], "Resume the run", async () => {
+    const unpaid = calls > summary.calls && h("p.muted", "A cap also counts the attempts that failed or were cut off.");
+    confirm(`Resume ${summary.run_id}?`, [about, unpaid, labels], "Resume the run", async () => {
       const caps = inputs.filter((input) => input.value).map((input) => [input.name, input.valueAsNumber]);
       await request("resume", this.#address, { budget: Object.fromEntries(caps) });
       return `Queued ${summary.run_id} for its Runtime.`;

@@ -80,7 +80,7 @@ export class Graph {
     setAttribute(node, "data-status", chat.status);
     setAttribute(node, "data-critical", isCritical);
     setAttribute(node, "aria-label", label);
-    setAttribute(node, "title", label);
+    setAttribute(node, "title", [label, chat.caption].filter(Boolean).join("\n"));
     setAttribute(node, "aria-current", isChosen);
     setAttribute(node, "tabindex", isChosen ? 0 : -1);
     if (!node.lastChild) return;

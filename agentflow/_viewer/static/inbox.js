@@ -78,14 +78,14 @@ export class Inbox {
 }
 
 function createEntry(question, readOnly) {
-  const { run, scope, messages } = question;
+  const { run, scope, flow, messages } = question;
   const card = new QuestionCard({ run, scope }, question, readOnly);
   const link = h("a.clip", h("bdi", run), " / ", h("bdi", question.chat_name));
   const earlier = messages.map((message) => h("div.said", h("strong", message.name), messageBody(message)));
   const isOpen = question.kind !== "approval" && !question.calls.length;
   const element = h(
     "article.card",
-    h("header", link, scope && h("span.tag.clip", scope), h("span.age")),
+    h("header", link, h("span.muted.clip", flow), scope && h("span.tag.clip", scope), h("span.age")),
     messages.length > 0 && h("details.context", { open: isOpen }, h("summary", "What led to it"), earlier),
     card.element,
   );

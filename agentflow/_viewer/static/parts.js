@@ -4,6 +4,7 @@ import { h, setAttribute, setText, styled, svg } from "./dom.js";
 import { count, revealed, statusInWords } from "./format.js";
 
 const LONG_TEXT = 3000;
+const FILE_DATA_SHOWN = 40;
 const ICONS = {
   inbox: "M2 9l2-6h8l2 6v4H2zM2 9h3.5l1 2h3l1-2H14",
   theme: "M13.8 9.6A6 6 0 116.4 2.2a5.2 5.2 0 007.4 7.4z",
@@ -43,7 +44,7 @@ export function shortened(name) {
   const cut = Math.max(letters.length - 8, 6);
   const [start, end] = [letters.slice(0, cut).join(""), letters.slice(cut).join("")];
   const parts = [h("span.clip", start), end && h("span.end", end), hash && h("span.hash.clip", hash)];
-  return h("span.shortened", { title: name }, parts);
+  return h("span.shortened", { title: hash ? null : name }, parts);
 }
 
 export function avatar(name) {
@@ -54,22 +55,22 @@ export function avatar(name) {
 }
 
 /** A long text is cut until the reader asks for the rest. */
-export function clipped(text, render) {
-  if (text.length <= LONG_TEXT) return render(text);
+export function clipped(text, render, longest = LONG_TEXT) {
+  if (text.length <= longest) return render(text);
   const expand = () => {
     box.replaceChildren(render(text));
     box.focus({ preventScroll: true });
   };
   const more = h("button.link", { type: "button", onclick: expand }, `Show all ${count(text.length)} characters`);
-  const box = h("div", { tabindex: -1 }, render(`${text.slice(0, LONG_TEXT)}…`), more);
+  const box = h("div", { tabindex: -1 }, render(`${text.slice(0, longest)}…`), more);
   return box;
 }
 
 /** Names and values. With `exact`, nothing is cut or hidden. */
 export function fieldList(fields, { exact = false } = {}) {
-  const value = ({ text, is_string }) => {
+  const value = ({ text, is_string, is_file }) => {
     const render = (shown) => h(is_string ? "span.string" : "span.literal", shown);
-    return exact ? render(revealed(text)) : clipped(text, render);
+    return exact ? render(revealed(text)) : clipped(text, render, is_file ? FILE_DATA_SHOWN : LONG_TEXT);
   };
   const rows = fields.map((field) => [h("dt", revealed(field.name)), h("dd", value(field))]);
   return fields.length > 0 && h("dl.fields", rows);

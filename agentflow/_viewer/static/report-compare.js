@@ -13,7 +13,7 @@ export const compare = {
     const recent = h("datalist", { id: "recent-runs" });
     const suggest = ({ runs }) => {
       const inScope = runs.filter((run) => !scope || run.scope === scope);
-      fill(recent, inScope.map((run) => h("option", { value: run.run_id })));
+      fill(recent, inScope.map((run) => h("option", { value: run.run_id, label: run.caption || null })));
     };
     // The sidebar makes the same request, and reports it if it fails.
     request("runs").then(suggest, () => {});

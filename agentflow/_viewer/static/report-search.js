@@ -44,19 +44,20 @@ export const search = {
   },
 };
 
-function hit({ run, place, key, excerpt }) {
+function hit({ run, place, key, excerpt, caption }) {
   const { run_id, scope, session } = run;
   let href = linkTo({ run: run_id, scope, chat: place === "message" ? key : null });
   if (place === "row") href = reportLink({ report: "batch", id: run_id, scope, key });
   if (place === "session") href = reportLink({ report: "session", session, scope });
   const label = { message: `Message in chat ${key}`, row: `Input of row ${key}` }[place] ?? `Run's ${place}`;
-  const about = [run.flow && `Flow ${run.flow}`, scope && `Scope ${scope}`, moment(run.created_at)];
+  const about = [scope && `Scope ${scope}`, moment(run.created_at)];
   return h(
     "li",
     h(
       "a.card",
       { href },
       h("div.title", h("strong.text", run_id), statusPill(run.status)),
+      caption && h("p.muted.clip", caption),
       h("small.text", [label, ...about, dollars(run.usd, run.unpriced_calls)].filter(Boolean).join(" · ")),
       marked(excerpt),
     ),

@@ -4,6 +4,7 @@ import { request } from "./api.js";
 import { h, styled } from "./dom.js";
 import { count, dollars, exactDollars } from "./format.js";
 import { changed, choices, figures, table } from "./report-parts.js";
+import { linkTo } from "./route.js";
 
 const cost = (line) => exactDollars(line.usd, line.unpriced_calls);
 const tokens = (line) => line.prompt_tokens + line.completion_tokens;
@@ -22,7 +23,7 @@ export const spending = {
   load: ({ by, days, scope }) => request("spending", { by, days, scope }),
   refreshAfter: () => 30_000,
 
-  draw({ total, groups, unlisted, drawn, days }, { by = "model" }) {
+  draw({ total, groups, unlisted, drawn, days, dearest }, { by = "model" }) {
     const nameOf = ({ name }) => name ?? `No ${by}`;
     const series = [...groups.slice(0, drawn).map(nameOf), "Others"];
     const group = (one, index) => {
@@ -32,6 +33,7 @@ export const spending = {
     };
     const lines = groups.map(group);
     if (unlisted.count) lines.push([`${count(unlisted.count)} more`, ...cells(unlisted)]);
+    const run = (one) => [h("div", h("a.link.text", { href: linkTo(one) }, one.run), h("small.text", one.caption)), ...cells(one)];
     const active = days.filter((day) => day.calls).reverse();
     return [
       figures({
@@ -45,6 +47,7 @@ export const spending = {
         ? [
             chart(days, series),
             table("Totals", [{ name: by === "scope" ? "Scope" : "Model" }, ...NUMBERS], lines),
+            table("Dearest runs", [{ name: "Dearest runs" }, ...NUMBERS], dearest.map(run)),
             table("Days", [{ name: "Day (UTC)" }, ...NUMBERS], active.map((day) => [day.day, ...cells(day)])),
           ]
         : h("p.none", "No model call was paid for in this time."),

@@ -2,14 +2,16 @@
 
 import { Controls } from "./controls.js";
 import { fill, h, setAttribute, setText, styled } from "./dom.js";
-import { count, duration, exactDollars, moment, statusInWords } from "./format.js";
+import { count, counted, duration, exactDollars, moment, statusInWords } from "./format.js";
 import { icon, pill, setPill } from "./parts.js";
 import { reportLink } from "./report-parts.js";
 import { reportsOf } from "./reports.js";
+import { linkTo } from "./route.js";
+import { FLOW_KEY } from "./run-model.js";
 
 const SHARES = ["done", "failed", "blocked", "skipped", "cancelled", "interrupted", "waiting", "queued", "running", "pending"];
 const CRASHED = "The process that ran this is gone. The run can be resumed from where it stopped.";
-const queued = (flow) => `No process is at work on this run. It goes on when a Runtime with the flow ${flow} takes it up.`;
+const queued = (flow) => `No process is at work on this run. It goes on when a Runtime with the flow ${flow}, or one of its workers, takes it up.`;
 
 export class RunHeader {
   #name = h("h1.clip");
@@ -24,9 +26,14 @@ export class RunHeader {
   #banner = h("p.banner", { tabindex: 0 }, icon("alert"), h("span", this.#problem, " ", this.#failedRows));
   #tally = h("p.tally");
   #reports = h("p.run-reports");
+  #slowest = h("a.link.clip");
+  #dearest = h("a.link.clip");
+  #value = h("a.link", "The flow's value");
+  #address;
   #controls;
 
   constructor(address) {
+    this.#address = address;
     this.#controls = new Controls(address);
     const figures = Object.entries(this.#figures).map(([name, value]) => h("div", h("dt", name), value));
     this.element = h(
@@ -34,7 +41,12 @@ export class RunHeader {
       h("div.title", this.#name, this.#status, this.#controls.buttons),
       this.#about,
       this.#reports,
-      h("div.card", h("dl.figures", figures), h("div.shares", { "aria-hidden": true }, this.#shares), this.#tally),
+      h(
+        "div.card",
+        h("dl.figures", figures),
+        h("div.shares", { "aria-hidden": true }, this.#shares),
+        h("div.outliers", this.#tally, this.#slowest, this.#dearest, this.#value),
+      ),
       this.#banner,
       this.#controls.doubts,
     );
@@ -62,7 +74,11 @@ export class RunHeader {
     setText(this.#figures["Model calls"], count(calls));
     this.#shares.forEach((share, index) => styled(share, { "flex-grow": having(SHARES[index]) }));
     const unfinished = SHARES.filter((share) => share !== "done" && having(share));
-    setText(this.#tally, unfinished.map((share) => `${count(having(share))} ${statusInWords(share)}`).join(" · "));
+    const tallies = unfinished.map((share) => `${count(having(share))} ${statusInWords(share)}`);
+    // A row can fail in the flow's own code, with no chat to show for it.
+    if (model.failedRows && status === "failed") tallies.unshift(counted(model.failedRows, "failed row"));
+    setText(this.#tally, tallies.join(" · "));
+    this.#drawOutliers(model);
     setText(this.#problem, { crashed: CRASHED, queued: queued(flow) }[status] ?? error ?? "");
     this.#banner.classList.toggle("calm", status === "queued");
     this.#controls.draw(model);
@@ -72,5 +88,22 @@ export class RunHeader {
     // A call in doubt has a card of its own, which says the same and has the buttons.
     const hasCard = error?.startsWith("ToolInDoubt") && model.inDoubt.length > 0;
     this.#banner.hidden = !this.#problem.textContent || Boolean(hasCard);
+  }
+
+  #drawOutliers({ chats, others, plan, summary }) {
+    // A `for_each` entry lasts as long as its items, which say more.
+    const rivals = [...chats, ...others].filter((chat) => !chat.items.length);
+    const point = (link, label, key, inWords) => {
+      const top = rivals.reduce((best, chat) => (chat[key] > (best?.[key] ?? 0) ? chat : best), null);
+      link.hidden = !top || rivals.length < 2;
+      if (link.hidden) return;
+      setText(link, `${label}, ${inWords(top)}: ${top.name}`);
+      setAttribute(link, "title", top.caption);
+      setAttribute(link, "href", linkTo({ ...this.#address, chat: top.key }));
+    };
+    point(this.#slowest, "Slowest", "seconds", (chat) => duration(chat.seconds));
+    point(this.#dearest, "Dearest", "usd", (chat) => exactDollars(chat.usd, chat.unpriced));
+    this.#value.hidden = !plan.is_flow || summary.status !== "done";
+    setAttribute(this.#value, "href", linkTo({ ...this.#address, chat: FLOW_KEY }));
   }
 }

@@ -82,11 +82,13 @@ export class RunList {
 
   #updateRow(row, run) {
     const link = row.firstChild;
-    const [, , cost, about, age] = link.children;
+    const [, , cost, caption, about, age] = link.children;
     setAttribute(link, "href", linkTo(addressOf(run)));
     setAttribute(link, "data-status", run.status);
     setAttribute(link, "aria-current", runKey(addressOf(run)) === this.#current && "page");
     setText(cost, dollars(run.usd, run.unpriced_calls));
+    setText(caption, run.caption);
+    setAttribute(caption, "title", run.caption);
     setText(about, [words(run.status), run.scope ?? counted(run.chat_count, "chat")].join(" · "));
     setText(age, ago(run.created_at));
   }
@@ -95,5 +97,5 @@ export class RunList {
 function createRow(run) {
   const name = h("strong", shortened(run.run_id));
   const age = h("span.age", { title: moment(run.created_at) });
-  return h("li", h("a", dot(), name, h("span.cost"), h("span.about.clip"), age));
+  return h("li", h("a", dot(), name, h("span.cost"), h("span.caption.clip"), h("span.about.clip"), age));
 }

@@ -16,6 +16,7 @@ export class RunModel {
   /** Stretches in which no process worked on the run. The last may have no end yet. */
   pauses = [];
   critical = [];
+  failedRows = 0;
   #first = null;
   #latest = null;
 
@@ -39,9 +40,11 @@ export class RunModel {
 
   absorb(page) {
     Object.assign(this, { summary: page.summary, now: page.now, after: page.after, readOnly: page.read_only });
-    Object.assign(this, { inDoubt: page.in_doubt, budget: page.budget });
+    Object.assign(this, { inDoubt: page.in_doubt, budget: page.budget, spent: page.spent });
+    this.failedRows = page.failed_rows ?? this.failedRows;
     this.openQuestions = new Map(page.open_questions);
     if (page.plan && JSON.stringify(page.plan) !== JSON.stringify(this.plan)) this.#adopt(page.plan);
+    for (const [key, caption] of page.captions) this.#chatOf(key).caption = caption;
     for (const mark of page.marks) this.#fold(mark);
     for (const [key, paid] of page.paid) Object.assign(this.#chatOf(key), paid);
     const asking = new Set(this.openQuestions.values());
@@ -117,7 +120,7 @@ function newChat(key) {
   const name = key.startsWith('"') ? JSON.parse(key) : key;
   const times = { start: null, end: null, since: null, lastSign: null, spans: [], steps: [], open: new Map() };
   const paid = { usd: 0, tokens: 0, calls: 0, unpriced: 0, retries: 0 };
-  return { key, name, index: null, outcome: null, reason: null, entry: null, items: [], causes: [], ...times, ...paid };
+  return { key, name, caption: "", index: null, outcome: null, reason: null, entry: null, items: [], causes: [], ...times, ...paid };
 }
 
 function foldIntoChat(chat, mark) {
@@ -152,6 +155,7 @@ function foldIntoChat(chat, mark) {
   else if (type === "tool_ended") close(mark.call_id, time);
   else if (type === "question") open(mark.question_id, "wait");
   else if (type === "answer") close(mark.question_id, time);
+  else if (type === "messages_replaced") chat.caption = "";
   // An answer is stored by whoever gives it, so it is no sign that the chat was at work.
   if (type !== "answer") chat.lastSign = time;
 }
@@ -174,13 +178,13 @@ function explainSkips(chats) {
   }
 }
 
-function about({ key, index, status, reason, causes, entry }) {
+function about({ key, index, status, reason, causes, entry, caption }) {
   const others = causes.length > 1 ? ` and ${causes.length - 1} more` : "";
   if (causes.length) return `${causes[0].name}${others} failed`;
   if (status === "skipped") return reason === "when" ? "Its condition said no" : "Its prerequisites were skipped";
   if (key === FLOW_KEY) return "The flow's own code";
   if (index === null) return "Not in the graph";
-  return entry ? `An item of ${entry.name}` : "";
+  return caption || (entry ? `An item of ${entry.name}` : "");
 }
 
 /** From the chat that ended last, back through the prerequisite that each one waited for longest. */

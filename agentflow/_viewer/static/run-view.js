@@ -96,6 +96,7 @@ export class RunView {
     const chosen = model.byKey.get(wanted ?? this.#suggested);
     // On a narrow screen, a chat that the address names covers the run.
     this.element.classList.toggle("has-chat", wanted !== null);
+    this.element.classList.toggle("is-one-chat", model.chats.length === 1 && !model.plan.is_flow && !model.plan.is_batch);
     for (const view of views) view.draw(model, chosen);
     const shown = chosen ? [chosen, shownAs, call] : [wanted];
     if (!side.firstChild || shown.some((part, index) => part !== this.#shown[index])) {

@@ -21,7 +21,7 @@ export class Timeline {
   #search = h("input", {
     type: "search",
     placeholder: "Find a chat",
-    "aria-label": "Find a chat by name, agent or status",
+    "aria-label": "Find a chat by name, first message, agent or status",
   });
   #onlyCritical = h("input", { type: "checkbox" });
   #axis = h("div.axis", { "aria-hidden": true });
@@ -61,7 +61,7 @@ export class Timeline {
     this.#onlyCritical.checked = critical !== null;
     const sought = this.#search.value.trim().toLowerCase();
     const matches = (chat) =>
-      [chat.name, chat.sender, chat.recipient, statusInWords(chat.status)].join("\n").toLowerCase().includes(sought);
+      [chat.name, chat.caption, chat.sender, chat.recipient, statusInWords(chat.status)].join("\n").toLowerCase().includes(sought);
     this.#model = model;
     this.#chosen = chosen;
     this.#scale = timeScale(model);
@@ -104,6 +104,7 @@ export class Timeline {
     const isCritical = this.#critical.has(chat);
     const attributes = {
       id: `row-${chat.index}`,
+      title: [chat.name, chat.caption].filter(Boolean).join("\n"),
       "data-status": chat.status,
       "data-critical": isCritical,
       "aria-label": `${chat.name}, ${statusInWords(chat.status)}${isCritical ? ", on the critical path" : ""}`,
