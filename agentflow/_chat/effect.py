@@ -16,14 +16,13 @@ from .._replay.journal import Lane, Slot, moments
 from .._state.context import ChatContext, current
 from .._state.threads import watch_threads
 from .._values.errors import CONTROL_ERRORS, BudgetExceeded, RunChanged
-from .._values.records import Charge, Effect, Record
+from .._values.records import USERS_CODE, Charge, Effect, Record
 from .._values.secrets import scrub_error
 from .._values.usage import Tally, Usage
 from .changes import UNSTORED, Traces, restore
 from .state import StateWatch, check_state
 
 _USAGE_FIELDS = [part.name for part in fields(Usage)]
-_USERS_CODE = ("tool", "executor", "step")
 _NOTHING = nullcontext()
 _State = Literal["started", "retry", "done"]
 
@@ -74,7 +73,7 @@ async def perform(
             raise in_doubt(recorded)
         if not repeatable and run.host is not None and run.host.draining and context.can_unwind:
             await anyio.sleep_forever()
-        if run.is_guarded and kind in _USERS_CODE:
+        if run.is_guarded and kind in USERS_CODE:
             watch_threads()
         if caught := journal.failures.going_on(context.lane.path, context.lane.made_at):
             run.post(*caught)
@@ -159,9 +158,9 @@ class _Recorder:
         self._traces: Traces | None = None
         self._state: StateWatch | None = None
         # Beside a task of the user's the chat itself may go on, and its messages are not that task's doing.
-        if self._is_stored and kind in _USERS_CODE and self._in_order:
+        if self._is_stored and kind in USERS_CODE and self._in_order:
             self._traces = Traces(context.chat)
-        if self._is_stored and (kind in _USERS_CODE or self._in_order):
+        if self._is_stored and (kind in USERS_CODE or self._in_order):
             self._state = StateWatch(context.chat)
 
     def inner_context(self, can_unwind: bool) -> ChatContext:

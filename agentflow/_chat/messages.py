@@ -19,14 +19,13 @@ from .._values.errors import ConfigError
 from .._values.events import MessageSent
 from .._values.files import FILES, as_message, with_parts
 from .._values.messages import Message, copied, text_of
+from .._values.records import SHORTEST_QUOTE
 from .._values.results import ChatResult
 from .callbacks import call_user, invoke
 from .hooks import _process_message_before_send
 from .reply import generate_reply
 
 RECENT_MESSAGES = 6
-_SHORTEST_QUOTE = 16
-"""A shorter text may stand in another message by chance."""
 _TURNS_AT_ONCE = 2
 """Agents with no model never wait, so a chat lets other tasks run after this many messages."""
 _KEPT_KEYS = (
@@ -269,7 +268,7 @@ def is_cut_off(message: Any) -> bool:
     if not texts or not isinstance(message, str | dict):
         return False
     text = text_of(as_message(message).get("content")).strip()
-    return any(cut == text or (len(cut) >= _SHORTEST_QUOTE and cut in text) for cut in texts)
+    return any(cut == text or (len(cut) >= SHORTEST_QUOTE and cut in text) for cut in texts)
 
 
 def marked(message: Any) -> Message:

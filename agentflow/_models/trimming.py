@@ -60,7 +60,8 @@ def _without_the_surely_lost(messages: list[Message], room: int) -> list[Message
     while start and (room >= 0 or start == len(messages) or messages[start].get("role") in _RESULTS):
         start -= 1
         room -= estimate(messages[start])
-    kept, has_task, is_kept = [], False, True
+    kept: list[Message] = []
+    has_task, is_kept = False, True
     for message in messages[:start]:
         role = message.get("role")
         if role not in _RESULTS or not kept:

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 from .._queue.graph import Graph
 from .._values.messages import Message, copied
-from .._values.records import Histories
+from .._values.records import SESSION_STATE, Histories
 from .settings import Settings, apply_patch
 
 _clock = itertools.count(1)
@@ -94,9 +94,7 @@ class Home:
 
 STATE = Home()
 """Stands in for an agent whose settings hold a chat's `state`, so that the state goes where changes to agents go."""
-STATE.name = "\nstate"  # No agent's name holds a newline.
-SESSION_STATE = ("", STATE.name)
-"""The transcript of a session that lists each turn's patch to the state."""
+STATE.name = SESSION_STATE[1]
 
 
 class Name(NamedTuple):

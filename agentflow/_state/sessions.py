@@ -9,10 +9,10 @@ from .._queue.graph import Graph
 from .._replay.journal import Journal, digest
 from .._values.approvals import NOT_RUN
 from .._values.messages import Message, copied
-from .._values.records import Histories, RunLog, Turn
+from .._values.records import SESSION_STATE, Histories, RunLog, Turn
 from .._values.results import ChatId
 from .context import Chat
-from .history import SESSION_STATE, STATE, Changes, Home, Link, Memory, Pair, Source
+from .history import STATE, Changes, Home, Link, Memory, Pair, Source
 from .run import Run
 from .settings import Change, patch_between
 from .user_values import pin

@@ -12,9 +12,10 @@ from .._values.messages import Message, copied, is_flat
 from .._values.records import FLOW_ID, ChatRecord, Effect, Histories, RecordedChat
 from .._values.results import ChatId, ChatResult
 from .._values.secrets import scrub
-from . import copies, owners, sessions, texts
+from . import owners, sessions, texts
 from .claims import WHOLE_RUN
 from .codec import chat_key, dumps, dumps_plain, event_from, is_name, loads
+from .quotes import DELETED
 from .rows import ROW_KEYS
 from .runs import Run
 from .transaction import Row, Transaction
@@ -110,7 +111,7 @@ def result_from(run: Run, row: Row, said: Iterable[MessageSent], session: Histor
 def _unpacked(packed: dict[str, Any], by_digest: dict[str, str], session: Histories) -> list[Message]:
     messages: list[Message] = packed["messages"]
     for index in packed["shared"]:
-        messages[index]["content"] = by_digest.get(messages[index]["content"], copies.DELETED)
+        messages[index]["content"] = by_digest.get(messages[index]["content"], DELETED)
     if "session" in packed:
         (holder, peer), kept = packed["session"]
         return copied(sessions.present(session[holder, peer][:kept])) + messages

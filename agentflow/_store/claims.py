@@ -12,7 +12,7 @@ from .._values.errors import AgentflowError, RunBusy, RunCancelled
 from .._values.events import BaseEvent
 from .._values.records import Histories, RunSpec
 from .._values.results import ChatId, RunStatus
-from . import owners, runs, sessions
+from . import copies, owners, runs, sessions
 from .accounts import Books
 from .runs import Run
 from .transaction import Row, Transaction, marks
@@ -115,6 +115,7 @@ def _take_over(tx: Transaction, run: Run, spec: RunSpec, engine: str) -> Taken:
         takeovers = {"after_crashes": crashes_in_a_row(tx, run), "progress": _progress(tx, run)}
         runs.set_options(tx, run, runs.options_of(tx, run) | {runs.TAKEOVERS: takeovers})
     evict_all(tx, run)
+    copies.finish(tx, run.scope, run.session)
     owners.forget_the_dead(tx)
     if run.state == "queued" and last_seq == 0 and (run.flow, run.session) == (spec.flow, spec.session):
         runs.restart(tx, run, spec, engine)
@@ -232,6 +233,7 @@ def give_up(tx: Transaction, run: Run, token: str, status: RunStatus | None = No
         runs.end(tx, run, status, error)
     elif run.cancelling and not runs.is_owned(tx, run):
         runs.end(tx, run, "cancelled")
+    copies.finish(tx, run.scope, run.session)
 
 
 def abandon(tx: Transaction, token: str) -> None:
@@ -248,6 +250,7 @@ def cancel(tx: Transaction, run: Run) -> bool:
     else:
         evict_all(tx, run)
         runs.end(tx, run, "cancelled")
+        copies.finish(tx, run.scope, run.session)
     return True
 
 

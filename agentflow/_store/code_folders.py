@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import uuid
-from collections.abc import Iterable
 from pathlib import Path
 
 from .._concurrency import bridge
 from .._executors.workspaces import remove_folder
-from .database import Location
+from .database import Database, Location
 from .runs import Run
 from .transaction import Transaction
+
+_GIVEN_UP = "given up "
+"""Starts the owner of a folder that is to be removed. Its row is in no scope, since that may be erased."""
 
 
 def path_of(location: Location, name: str) -> Path:
@@ -35,16 +37,23 @@ def find_or_add(tx: Transaction, run: Run, holder: str | None) -> tuple[str, str
     return name, holder
 
 
-def forget(tx: Transaction, *key: str) -> list[str]:
-    """Of a scope and an owner. Returns the names to `remove` once this has committed."""
-    rows = tx.rows("SELECT name FROM code_folders WHERE scope = ? AND owner = ?", *key)
-    tx.execute("DELETE FROM code_folders WHERE scope = ? AND owner = ?", *key)
-    return [name for (name,) in rows]
+def give_up(tx: Transaction, scope: str, owner: str | None = None) -> None:
+    """Mark an owner's folder, or all of the scope's, for removal. Its name stays until then, in case of a crash."""
+    sql = "SELECT owner, name FROM code_folders WHERE scope = ?"
+    found = tx.rows(sql, scope) if owner is None else tx.rows(f"{sql} AND owner = ?", scope, owner)
+    for known, name in found:
+        tx.execute("DELETE FROM code_folders WHERE scope = ? AND owner = ?", scope, known)
+        tx.insert("code_folders", [("", _GIVEN_UP + name, name, None)], "ON CONFLICT DO NOTHING")
 
 
-async def remove(location: Location, names: Iterable[str]) -> None:
+async def remove_given_up(database: Database) -> None:
+    sql = "SELECT name FROM code_folders WHERE scope = '' AND owner LIKE ?"
+    names = [name for (name,) in await database.read(lambda tx: tx.rows(sql, f"{_GIVEN_UP}%"))]
     for name in names:
-        await bridge.in_thread(remove_folder, path_of(location, name))
+        await bridge.in_thread(remove_folder, path_of(database.location, name))
+    if names:
+        sql = "DELETE FROM code_folders WHERE scope = '' AND name IN ({})"
+        await database.write(lambda tx: tx.execute_among(sql, names))
 
 
 def _owner(run: Run) -> str:

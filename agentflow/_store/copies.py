@@ -1,117 +1,179 @@
-"""Erasing the copies that a session's later runs have of a deleted turn.
+"""Deleting a turn from its session, and the copies that the session's later runs have of it.
 
 A run points into its session where it can. It copies the history where a tool goes on with a nested chat, where a
-callback edits or retells it, and where a flow returns it. No list of such places would stay complete, so copies are
-found by their text, and `DELETED` takes their place. Summaries are in other words, and all of them go.
+callback edits or retells it, and where a flow returns it. No list of such places would stay complete, so all of its
+rows are searched, as `quotes` says. Summaries are in other words, and all of them go.
 
-What another turn has said itself is no copy, even if the words are the same.
+A run that is at work may yet copy the turn from its memory. What is gone then waits in the store, so that whichever
+process sees that run stop or takes it over can finish the work.
 """
 
 from __future__ import annotations
 
-import json
+import math
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .._values.records import SUMMARIES, SWARM_OUTCOME
-from . import requests, runs, texts
+from .._values.records import SESSION_STATE, SHORTEST_QUOTE, SUMMARIES, SWARM_OUTCOME, USERS_CODE
+from . import requests, runs, snapshots, texts
 from .codec import dumps, loads
+from .quotes import DELETED, SHORTEST_IN_A_VALUE, Gone, Quotes, keyed_texts, texts_in
 from .runs import Run
 from .transaction import Transaction
 
-DELETED = "[deleted]"
-SHORTEST_QUOTE = 16
-"""A shorter text may stand inside another by chance, so it counts only where it is all of a message's text."""
-
-_TEXT_KEYS = frozenset({"content", "text", "arguments", "refusal", "values", "error"})
-_NAMING_KEYS = frozenset({"role", "name", "type", "id", "tool_call_id"})
-_USERS_CODE = ("tool", "executor", "step")
+_TEXT_KEYS = frozenset({"content", "arguments", "refusal", "error"})
 _OPENING = ["history", "opening"]
 _SUMMARY_LANE = re.compile(r"/summary(~[0-9a-f]+)?[0-9]+(/|$)")
 _PACKED = {"specs": "spec", "events": "data", "effects": "data", "results": "data"}
 _OF_SESSION = "FROM sessions WHERE scope = ? AND session = ?"
+_UNFINISHED = "erasing "
 
 
 @dataclass(slots=True)
-class Gone:
-    """What was erased from one session."""
+class _Said:
+    """What one run said or got for itself."""
 
-    version: int
-    """The first that had any of it."""
-    texts: set[str] = field(default_factory=set)
-    prompts: set[str] = field(default_factory=set)
-    """Those that only nested chats sent. Code may send the same in every turn."""
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from texts_in(item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            if key != SWARM_OUTCOME and not (key in _NAMING_KEYS and isinstance(item, str)):
-                yield from texts_in(item)
+    inputs: set[str]
+    replies: set[str] = field(default_factory=set)
+    """Of models and people."""
+    messages: list[Any] = field(default_factory=list)
+    nested: list[Any] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
+    """Of tools, steps and code."""
 
 
-def said_by(tx: Transaction, run: Run) -> tuple[set[str], set[str]]:
-    """The texts of its own chats' messages and of its models' replies, and those of its nested chats' messages."""
-    own: set[str] = set()
-    nested: set[str] = set()
-    for (data,) in texts.select(tx, "SELECT data FROM events WHERE run = ? AND type = 'message'", run.number):
+def _said_by(tx: Transaction, run: Run) -> _Said:
+    [(spec,)] = texts.select(tx, "SELECT spec FROM specs WHERE run = ?", run.number)
+    said = _Said(set(texts_in(loads(spec)["inputs"])))
+    sql = "SELECT data FROM events WHERE run = ? AND type = 'message' ORDER BY seq"
+    for (data,) in texts.select(tx, sql, run.number):
         event = loads(data)
-        (nested if event.get("depth") else own).update(texts_in(event["message"]))
+        (said.nested if event.get("depth") else said.messages).append(event["message"])
     for (data,) in texts.select(tx, "SELECT data FROM effects WHERE run = ?", run.number):
         lane, _, kind, *_, value, _ = loads(data)
-        if kind == "model" and not _SUMMARY_LANE.search(lane):
-            own.update(texts_in(value))
-    return own, nested
+        if kind in USERS_CODE:
+            said.results.append(value)
+        elif kind in ("model", "human") and not _SUMMARY_LANE.search(lane):
+            said.replies.update(texts_in(value))
+    return said
 
 
-def erase(tx: Transaction, scope: str, session: str, gone: Gone, *, only: Run | None = None) -> None:
-    """From the runs that saw what is gone, or `only` from one that was at work when it went."""
+def erase_turns(tx: Transaction, run: Run, gone: Gone | None) -> Gone | None:
+    """Take the run's messages out of its session, and add them to what is `gone` from it."""
+    where = (run.scope, run.session)
+    sql = f"SELECT version, pair, messages {_OF_SESSION} AND version > ? AND erased_at = 0 AND run = ? ORDER BY version"
+    rows = list(texts.select(tx, sql, *where, run.session_version, run.number))
+    if not rows:
+        return gone
+    transcripts: dict[tuple[str, str], list[Any]] = {}
+    sql = "UPDATE sessions SET messages = ?, erased_at = ? WHERE scope = ? AND session = ? AND version = ?"
+    for version, pair, data in rows:
+        messages = loads(data)
+        tx.execute(sql, dumps([None] * len(messages)), tx.now, *where, version)
+        transcripts.setdefault(tuple(loads(pair)), []).extend(filter(None, messages))
+    patches = transcripts.pop(SESSION_STATE, [])
+    transcripts.pop(SUMMARIES, None)
+    gone = gone or Gone(rows[0][0])
+    gone.version = min(gone.version, rows[0][0])
+    gone.transcripts += transcripts.values()
+
+    said, in_session = _said_by(tx, run), set(texts_in(list(transcripts.values())))
+    sent = set(texts_in([message for message in said.messages if message.get("role") not in ("tool", "function")]))
+    # With no inputs, the program has put a person's words in its own messages.
+    given = {text for text in said.inputs if any(text in other for other in in_session)} if said.inputs else sent
+    gone.written += given | said.replies
+    gone.prompts += set(texts_in(said.nested)) - set(texts_in(said.messages)) - said.replies
+    gone.state += [(key, text) for patch in patches for key, text in _put_by(patch) if text in in_session]
+    return gone
+
+
+def _put_by(patch: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, (action, value) in patch.items():
+        if key != SWARM_OUTCOME:
+            yield from _put_by(value) if action == "merge" else keyed_texts(value, key)
+
+
+def erase(tx: Transaction, scope: str, session: str, gone: Gone) -> None:
+    """From the runs that saw what is gone."""
+    later = _later_runs(tx, scope, session, gone)
+    at_work = [run.number for run in later if _may_remember(tx, run)]
+    _erase_from(tx, scope, session, later, gone, at_work)
+    if at_work:
+        texts.keep(tx, unfinished_of(scope, session), dumps([at_work, asdict(gone)]))
+
+
+def unfinished_of(scope: str, session: str) -> texts.Holder:
+    return texts.Holder(scope, _UNFINISHED + session)
+
+
+def finish(tx: Transaction, scope: str, session: str | None) -> None:
+    """Finish the session's deletions, if the runs that were at work during them have stopped."""
+    if session is None:
+        return
+    holder = unfinished_of(scope, session)
+    unfinished = [loads(data) for data in texts.kept_by(tx, holder)]
+    for were_at_work, parts in unfinished:
+        later = _later_runs(tx, scope, session, Gone(**parts))
+        if any(_may_remember(tx, run) for run in later if run.number in were_at_work):
+            return
+    for were_at_work, parts in unfinished:
+        gone = Gone(**parts)
+        _erase_from(tx, scope, session, _later_runs(tx, scope, session, gone), gone, were_at_work)
+    if unfinished:
+        texts.release(tx, holder)
+
+
+def finish_all(tx: Transaction) -> None:
+    for scope, name in tx.rows("SELECT DISTINCT scope, name FROM holders WHERE name LIKE ?", f"{_UNFINISHED}%"):
+        session = name.removeprefix(_UNFINISHED)
+        tx.lock(runs.session_lock(scope, session))
+        finish(tx, scope, session)
+
+
+def _may_remember(tx: Transaction, run: Run) -> bool:
+    """A worker keeps a run's transcripts from one share to the next."""
+    return runs.is_owned(tx, run) or (run.engine != runs.LOCAL and run.state == "running")
+
+
+def _later_runs(tx: Transaction, scope: str, session: str, gone: Gone) -> list[Run]:
     sql = f"SELECT {runs.COLUMNS} FROM runs r WHERE r.scope = ? AND r.session = ? AND r.session_version >= ?"
-    later = runs.select(tx, lambda: tx.rows(sql, scope, session, gone.version))
-    kept: set[str] = set()
-    sql = f"SELECT messages {_OF_SESSION} AND (pinned < ? OR pair = ?)"
-    for (data,) in texts.select(tx, sql, scope, session, gone.version, dumps(["", "\nstate"])):
-        kept.update(texts_in(loads(data)))
-    for run in later:
-        own, nested = said_by(tx, run)
-        kept |= own | (nested & gone.prompts)
-    eraser = _Eraser(tx, gone.texts - kept - {"", DELETED}, kept)
-    later = later if only is None else [only]
+    return runs.select(tx, lambda: tx.rows(sql, scope, session, gone.version))
+
+
+def _erase_from(tx: Transaction, scope: str, session: str, later: list[Run], gone: Gone, at_work: list[int]) -> None:
+    eraser = _Eraser(tx, Quotes(gone, _own_texts(tx, scope, session, later, gone)))
     requests.erase_of(tx, later)
     for run in later:
         is_changed = eraser.erase_from(run)
         # A run at work counts on every text that it has stored.
-        if (is_changed or only is not None) and not runs.is_owned(tx, run):
+        if (is_changed or run.number in at_work) and not runs.is_owned(tx, run):
             texts.keep_only(tx, run.holder, _packed_rows(tx, run))
-    tx.execute("DELETE FROM snapshots WHERE scope = ? AND session = ?", scope, session)
-    texts.release(tx, texts.of_snapshot(scope, session))
+    snapshots.delete(tx, scope, session)
     tx.has_erased = True
 
 
-def _quotations(gone: Iterable[str]) -> list[tuple[str, str]]:
-    """How each text may stand in another, as it is or in a dump of messages, and what replaces that. Longest first."""
-    found: dict[str, str] = {}
-    for text in gone:
-        for literal in (json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text)):
-            if len(text) >= SHORTEST_QUOTE:
-                found[text] = found[literal[1:-1]] = DELETED
-            else:
-                for field_name in ('"content": ', '"content":', "'content': "):
-                    found[field_name + literal] = f"{field_name}{literal[0]}{DELETED}{literal[0]}"
-    return sorted(found.items(), key=lambda pair: len(pair[0]), reverse=True)
+def _own_texts(tx: Transaction, scope: str, session: str, later: list[Run], gone: Gone) -> set[str]:
+    own: set[str] = set()
+    sql = f"SELECT messages {_OF_SESSION} AND (pinned < ? OR pair = ?)"
+    for (data,) in texts.select(tx, sql, scope, session, gone.version, dumps(SESSION_STATE)):
+        own.update(texts_in(loads(data)))
+    by_run = [_said_by(tx, run) for run in later]
+    for said in by_run:
+        own.update(said.inputs, said.replies, texts_in(said.messages))
+    # Code may have passed the history on. All else that it returned, and all that is too short to tell, is its own.
+    quotes, prompts = Quotes(gone, own), set(gone.prompts)
+    for said in by_run:
+        own.update(text for value in said.results for text in texts_in(quotes.without(value, math.inf)))
+        nested = texts_in(quotes.without_retold(said.nested))
+        own.update(text for text in nested if len(text) < SHORTEST_QUOTE or text in prompts)
+    return own
 
 
 class _Eraser:
-    def __init__(self, tx: Transaction, gone: set[str], kept: set[str]) -> None:
-        self._tx, self._gone, self._kept = tx, gone, kept
-        self._quotations = _quotations(gone)
+    def __init__(self, tx: Transaction, quotes: Quotes) -> None:
+        self._tx, self._quotes = tx, quotes
 
     def erase_from(self, run: Run) -> bool:
         """Returns whether it changed a row."""
@@ -119,6 +181,15 @@ class _Eraser:
         error = tx.value("SELECT error FROM runs WHERE run = ?", run.number)
         if (blanked := self._blanked(error, "error")) != error:
             tx.execute("UPDATE runs SET error = ? WHERE run = ?", blanked, run.number)
+        rows = texts.select(tx, "SELECT seq, data FROM events WHERE run = ? ORDER BY seq", run.number)
+        events = {seq: loads(data) for seq, data in rows}
+        messages = self._quotes.without_retold([event.get("message") for event in events.values()])
+        retold: set[str] = set()
+        for (seq, event), message in zip(events.items(), messages, strict=True):
+            retold |= set(texts_in(event.get("message"))) - set(texts_in(message))
+            new = self._with_values(event | {"message": message} if message else event, ["result"])
+            sql = "UPDATE events SET data = ? WHERE run = ? AND seq = ?"
+            changes += self._update(run, event, new, sql, run.number, seq)
         for chat, key, data in texts.select(tx, "SELECT chat, key, data FROM effects WHERE run = ?", run.number):
             effect, where = loads(data), "WHERE run = ? AND chat = ? AND key = ?"
             if _SUMMARY_LANE.search(effect[0]):
@@ -126,19 +197,15 @@ class _Eraser:
                 changes += 1
             else:
                 sql = f"UPDATE effects SET data = ? {where}"
-                changes += self._update(run, effect, self._effect(*effect), sql, run.number, chat, key)
+                changes += self._update(run, effect, self._effect(effect, retold), sql, run.number, chat, key)
         for chat, data in texts.select(tx, "SELECT chat, data FROM results WHERE run = ?", run.number):
             result, sql = loads(data), "UPDATE results SET data = ? WHERE run = ? AND chat = ?"
             changes += self._update(run, result, self._result(result), sql, run.number, chat)
-        for seq, data in texts.select(tx, "SELECT seq, data FROM events WHERE run = ?", run.number):
-            event, sql = loads(data), "UPDATE events SET data = ? WHERE run = ? AND seq = ?"
-            changes += self._update(run, event, self._with_values(event, ["result"]), sql, run.number, seq)
         turn = (run.scope, run.session, run.session_version, run.number)
         rows = texts.select(tx, f"SELECT version, pair, messages {_OF_SESSION} AND version > ? AND run = ?", *turn)
         for version, pair, data in rows:
-            old = loads(data)
-            new = [None] * len(old) if tuple(loads(pair)) == SUMMARIES else self._blanked(old)
-            sql = "UPDATE sessions SET messages = ? WHERE scope = ? AND session = ? AND version = ?"
+            old, sql = loads(data), "UPDATE sessions SET messages = ? WHERE scope = ? AND session = ? AND version = ?"
+            new = self._transcript(tuple(loads(pair)), old)
             changes += self._update(run, old, new, sql, run.scope, run.session, version)
         return changes > 0
 
@@ -147,17 +214,25 @@ class _Eraser:
             self._tx.execute(sql, texts.put(self._tx, run.holder, dumps(new)), *key)
         return bool(new != old)
 
-    def _effect(self, *parts: Any) -> list[Any]:
+    def _transcript(self, pair: tuple[str, str], messages: list[Any]) -> Any:
+        if pair == SUMMARIES:
+            return [None] * len(messages)
+        return list(map(self._outcomes, messages)) if pair == SESSION_STATE else self._blanked(messages)
+
+    def _effect(self, parts: list[Any], retold: set[str]) -> list[Any]:
+        """`retold` has the texts that the run's chats sent as a part of a passage."""
         *place, arguments, value, inner = parts
         if inner and "transcripts" in inner:
             inner = inner | {"transcripts": [edit for edit in inner["transcripts"] if edit[0] != SUMMARIES[0]]}
-        if place[2:4] == _OPENING and isinstance(value, str):
-            # A chat may have sent its own opening with carryover after it.
-            if not any(text.startswith(value) for text in self._kept):
-                value = self._blanked(value, "content")
+        if inner and "state" in inner:
+            inner = inner | {"state": self._blanked(inner["state"])}
+        if place[2] in USERS_CODE:
+            value = self._value(value)
+        elif place[2:4] == _OPENING:
+            value = DELETED if isinstance(value, str) and value in retold else self._blanked(value, "content")
         else:
-            value = self._blanked(value, is_value=place[2] in _USERS_CODE)
-        return [*place, self._blanked(arguments, is_value=True), value, self._blanked(inner)]
+            value = self._blanked(value)
+        return [*place, self._value(arguments), value, self._blanked(inner)]
 
     def _result(self, result: dict[str, Any]) -> dict[str, Any]:
         if "histories" in result:
@@ -166,28 +241,34 @@ class _Eraser:
 
     def _with_values(self, row: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
         """The fields with these names hold what the user's code returned."""
-        return {name: self._blanked(part, name, is_value=name in names) for name, part in row.items()}
+        return {name: self._value(part) if name in names else self._blanked(part, name) for name, part in row.items()}
 
-    def _blanked(self, value: Any, key: str = "", *, is_value: bool = False) -> Any:
-        """The store's own words, such as the kind of an effect, are under no key for text and in no user's value."""
-        is_value |= key in _TEXT_KEYS
+    def _value(self, value: Any) -> Any:
+        return self._quotes.without(value, SHORTEST_IN_A_VALUE)
+
+    def _blanked(self, value: Any, key: str = "") -> Any:
+        """For the store's own structures, whose other words are neither messages nor under a key for text."""
+        if key in _TEXT_KEYS:
+            return self._quotes.without(value, SHORTEST_QUOTE)
+        if key == "values":
+            return self._value(self._quotes.without_state(value))
+        if key == "state":
+            return self._outcomes(value)
         if isinstance(value, list):
-            return [self._blanked(item, key, is_value=is_value) for item in value]
+            is_history = all(isinstance(item, dict) and "role" in item for item in value)
+            return [self._blanked(item) for item in (self._quotes.without_retold(value) if is_history else value)]
         if isinstance(value, dict):
-            return {
-                name: self._blanked(item, key if key == "values" else name, is_value=is_value)
-                for name, item in value.items()
-            }
-        if key == SWARM_OUTCOME and isinstance(value, str) and value.startswith("[{"):
-            variables, *rest = json.loads(value)
-            return json.dumps([self._blanked(variables, "values"), *rest])
-        if not (isinstance(value, str) and is_value) or key in _NAMING_KEYS or value in self._kept:
-            return value
-        if value in self._gone and key in _TEXT_KEYS:
-            return "{}" if key == "arguments" else DELETED
-        for quotation, replacement in self._quotations:
-            value = value.replace(quotation, replacement)
+            return {name: self._blanked(item, name) for name, item in self._quotes.without_message(value).items()}
         return value
+
+    def _outcomes(self, state: Any) -> Any:
+        """A change to the state is the run's own, apart from the variables that a swarm ended with."""
+        if not isinstance(state, dict):
+            return state
+        return {
+            key: self._quotes.without_state(part, key) if key == SWARM_OUTCOME else self._outcomes(part)
+            for key, part in state.items()
+        }
 
 
 def _packed_rows(tx: Transaction, run: Run) -> list[str]:

@@ -311,8 +311,6 @@ class Log:
             self._raise_if_failed()
 
     def _tidy_session(self, tx: Transaction, run: Run) -> None:
-        if self._session:
-            sessions.erase_late_copies(tx, run, self._session)
         if self._session_rows > sessions.MOST_ROWS_READ:
             sessions.take_snapshot(tx, run)
 

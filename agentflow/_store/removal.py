@@ -9,33 +9,32 @@ from .._executors.workspaces import remove_scope_folder
 from .._values.errors import RunBusy
 from .._values.records import Place
 from .._values.secrets import scrub
-from . import claims, code_folders, copies, requests, runs, schema, sessions, snapshots, texts
+from . import claims, code_folders, copies, requests, runs, schema, snapshots, texts
 from .codec import dumps, loads
+from .quotes import Gone
 from .reports import Filter
 from .runs import Run
 from .transaction import Row, Transaction, marks
 
 
-def delete(tx: Transaction, *found: Run) -> list[str]:
-    """Returns the names of the code folders that go with them."""
+def delete(tx: Transaction, *found: Run) -> None:
     for run in found:
         if runs.is_owned(tx, run) or (run.engine != runs.LOCAL and run.state not in runs.ENDED):
             raise RunBusy(f"Run {run.run_id!r} is running. Cancel it before you delete it.")
-    folders: list[str] = []
-    by_session: dict[tuple[str, str], copies.Gone | None] = {}
+    by_session: dict[tuple[str, str], Gone | None] = {}
     for run in found:
+        copies.finish(tx, run.scope, run.session)
         if run.session is None:
-            folders += code_folders.forget(tx, run.scope, f"run {run.run_id}")
+            code_folders.give_up(tx, run.scope, f"run {run.run_id}")
         else:
             where = (run.scope, run.session)
-            by_session[where] = sessions.erase_turns(tx, run, by_session.get(where))
+            by_session[where] = copies.erase_turns(tx, run, by_session.get(where))
     _delete_rows(tx, list(found))
     for where, gone in by_session.items():
         if not tx.row("SELECT 1 FROM runs WHERE scope = ? AND session = ? LIMIT 1", *where):
-            folders += delete_session(tx, *where)[1]
+            delete_session(tx, *where)
         elif gone is not None:
             copies.erase(tx, *where, gone)
-    return folders
 
 
 def _delete_rows(tx: Transaction, found: list[Run]) -> None:
@@ -61,27 +60,29 @@ def _delete_all(tx: Transaction, where: str, *values: str) -> int:
     return len(found)
 
 
-def delete_session(tx: Transaction, scope: str, session: str) -> tuple[int, list[str]]:
-    """Returns how many runs it had, and its code folders."""
+def delete_session(tx: Transaction, scope: str, session: str) -> int:
+    """Returns how many runs it had."""
     tx.lock(runs.session_lock(scope, session))
     count = _delete_all(tx, "r.scope = ? AND r.session = ?", scope, session)
     tx.execute("DELETE FROM sessions WHERE scope = ? AND session = ?", scope, session)
     texts.release(tx, texts.of_session(scope, session))
     snapshots.delete(tx, scope, session)
-    return count, code_folders.forget(tx, scope, f"session {session}")
+    texts.release(tx, copies.unfinished_of(scope, session))
+    code_folders.give_up(tx, scope, f"session {session}")
+    return count
 
 
-def delete_scope(tx: Transaction, scope: str) -> tuple[int, list[str]]:
-    """Returns how many runs it had, and their code folders. Its `places` stay until they have been cleared."""
+def delete_scope(tx: Transaction, scope: str) -> int:
+    """Returns how many runs it had. Its `places` stay until they have been cleared."""
     tx.lock_store()
     count = _delete_all(tx, "r.scope = ?", scope)
     for (name,) in tx.rows("SELECT DISTINCT name FROM holders WHERE scope = ?", scope):
         texts.release(tx, texts.Holder(scope, name))
-    folders = [name for (name,) in tx.rows("SELECT name FROM code_folders WHERE scope = ?", scope)]
+    code_folders.give_up(tx, scope)
     for table in schema.SCOPE_TABLES:
         if table not in ("texts", "places"):
             tx.execute(f"DELETE FROM {table} WHERE scope = ?", scope)
-    return count, folders
+    return count
 
 
 def places_of(tx: Transaction, scope: str) -> dict[Place, list[str]]:
@@ -114,8 +115,8 @@ def forget_places(tx: Transaction, scope: str, places: list[Place]) -> None:
         tx.execute(sql, scope, place.kind, dumps(place.address))
 
 
-def prune(tx: Transaction, where: Filter, age: float, statuses: list[str], limit: int) -> tuple[int, list[str]]:
-    """Delete some of the runs that have been still for so many seconds. Returns how many, and their code folders."""
+def prune(tx: Transaction, where: Filter, age: float, statuses: list[str], limit: int) -> int:
+    """Delete some of the runs that have been still for so many seconds. Returns how many."""
 
     def still_runs() -> list[Row]:
         (shown, values), (owned, living) = runs.status_sql(tx), runs.owned_sql(tx)
@@ -133,4 +134,6 @@ def prune(tx: Transaction, where: Filter, age: float, statuses: list[str], limit
         )
 
     found = runs.select(tx, still_runs)
-    return len(found), delete(tx, *found) if found else []
+    if found:
+        delete(tx, *found)
+    return len(found)

@@ -19,7 +19,7 @@ from .._values.approvals import NOT_RUN
 from .._values.messages import Message
 from .._values.records import Histories, Turn
 from .._values.results import ChatId
-from . import copies, snapshots, texts
+from . import snapshots, texts
 from .codec import chat_key, dumps, loads
 from .runs import Run, session_version
 from .transaction import Row, Transaction
@@ -145,41 +145,6 @@ def _with_roles(group: str, messages: list[Message], said: Histories) -> Iterato
 
 def _gist(message: Message) -> str:
     return dumps([message.get("content") or None, message.get("tool_calls")])
-
-
-def erase_turns(tx: Transaction, run: Run, gone: copies.Gone | None) -> copies.Gone | None:
-    """Take the run's messages out of its session, and add them to what is `gone` from it."""
-    where = (run.scope, run.session)
-    sql = "SELECT version, messages FROM sessions WHERE scope = ? AND session = ? AND version > ? AND erased_at = 0"
-    rows = list(texts.select(tx, f"{sql} AND run = ?", *where, run.session_version, run.number))
-    sql = "UPDATE sessions SET messages = ?, erased_at = ? WHERE scope = ? AND session = ? AND version = ?"
-    for version, data in rows:
-        messages = loads(data)
-        tx.execute(sql, dumps([None] * len(messages)), tx.now, *where, version)
-        gone = gone or copies.Gone(version)
-        gone.version = min(gone.version, version)
-        gone.texts.update(copies.texts_in(messages))
-    if gone is not None:
-        own, nested = copies.said_by(tx, run)
-        gone.prompts |= nested - own
-    return gone
-
-
-def erase_late_copies(tx: Transaction, run: Run, seen: Histories) -> None:
-    """For a run that stops work. If a turn was deleted meanwhile, the run may have copied it from its memory since."""
-    if not has_lost_history(tx, run):
-        return
-    assert run.session is not None
-    now, sql = pinned(tx, run), "SELECT min(version) FROM sessions WHERE scope = ? AND session = ? AND erased_at > 0"
-    lost = [
-        message
-        for pair, messages in seen.items()
-        for message, stored in zip(messages, now.get(pair, ()), strict=False)
-        if message is not None and stored is None
-    ]
-    if lost:
-        gone = copies.Gone(tx.value(sql, run.scope, run.session), set(copies.texts_in(lost)))
-        copies.erase(tx, run.scope, run.session, gone, only=run)
 
 
 def has_lost_history(tx: Transaction, run: Run) -> bool:

@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 from .._values.events import ChatEnded, MessageSent, RunWaiting
 from .._values.records import ChatRecord
 from .._values.results import ChatId, RunStatus
-from . import chats, claims, rows, runs, sessions, texts
+from . import chats, claims, copies, rows, runs, sessions, texts
 from .codec import chat_key, event_from, loads, plain
 from .runs import Run
 from .store import Store
@@ -146,6 +146,7 @@ class StoredAttempt:
             tx.execute("UPDATE runs SET state = ?, wake_at = ? WHERE run = ?", state, next_expiry, run.number)
             if waits:
                 runs.append(tx, run, RunWaiting())
+                copies.finish(tx, run.scope, run.session)
                 return None
             found = [loads(chat) for (chat,) in {*answers, *expired}]
             return found, Cursor(runs.last_seq(tx, run.number), tx.now)
@@ -162,6 +163,7 @@ class StoredAttempt:
             claims.evict_all(tx, run)
             if run.error is None and run.cancelling:
                 runs.end(tx, run, "cancelled")
+                copies.finish(tx, run.scope, run.session)
                 return
             error, mode = run.error, runs.spec_of(tx, run).mode
             if error is None and mode == "batch":
@@ -169,6 +171,7 @@ class StoredAttempt:
             elif error is None and mode != "flow":  # A flow may go on after a chat has failed.
                 error = _first_failure(tx, run)
             runs.end(tx, run, "done" if error is None else status_after(error), error)
+            copies.finish(tx, run.scope, run.session)
 
         await self.store._write(finish)
 

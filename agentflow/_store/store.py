@@ -11,11 +11,11 @@ from typing import Any, Literal, Self, TypeVar, get_args
 import anyio
 
 from .._concurrency import bridge
-from .._values.errors import ConfigError, StoreError
+from .._values.errors import ConfigError, RunNotFound, StoreError
 from .._values.messages import Message
 from .._values.results import ChatId, RunStatus
 from .._values.rows import StoredRow
-from . import chats, code_folders, questions, removal, reports, requests, rows, runs, sessions
+from . import chats, code_folders, copies, questions, removal, reports, requests, rows, runs, sessions
 from .codec import is_name
 from .comparison import Comparison, compare
 from .database import Database, acquire, locate, using
@@ -139,8 +139,14 @@ class Store:
         Raises `RunBusy` if it runs.
         """
         await self._let_runs_park(Filter(scope).named("r.run_id", run_id))
-        folders = await self._write(lambda tx: removal.delete(tx, runs.get(tx, run_id, scope)))
-        await code_folders.remove(self._location, folders)
+        async with using(self._location) as database:
+            try:
+                await database.write(lambda tx: removal.delete(tx, runs.get(tx, run_id, scope)))
+            except RunNotFound:  # A crash may have cut off an earlier call, or a run that it had to wait for.
+                await database.write(copies.finish_all)
+                await code_folders.remove_given_up(database)
+                raise
+            await code_folders.remove_given_up(database)
 
     async def session_messages(self, session: str, *, scope: str | None = None) -> list[Message]:
         """All that was said in a session, oldest first, whatever was trimmed for a model. Empty if there is none."""
@@ -155,8 +161,8 @@ class Store:
         key = _session_key(session, scope)
         async with using(self._location) as database:
             await self._let_runs_park(Filter(scope).named("r.session", session))
-            count, folders = await database.write(lambda tx: removal.delete_session(tx, *key))
-            await code_folders.remove(self._location, folders)
+            count = await database.write(lambda tx: removal.delete_session(tx, *key))
+            await code_folders.remove_given_up(database)
             await self._leave_no_trace(database, [])
         return count
 
@@ -172,8 +178,8 @@ class Store:
         _check_name("scope", scope)
         async with using(self._location) as database:
             await self._let_runs_park(Filter(scope))
-            count, folders = await database.write(lambda tx: removal.delete_scope(tx, scope))
-            await code_folders.remove(self._location, folders)
+            count = await database.write(lambda tx: removal.delete_scope(tx, scope))
+            await code_folders.remove_given_up(database)
             places = await database.read(lambda tx: removal.places_of(tx, scope))
             failures = await bridge.in_thread(removal.clear, scope, places)
             cleared = [place for place in places if place not in failures]
@@ -210,12 +216,11 @@ class Store:
             raise ConfigError(f"`older_than` must be a timedelta that is not negative, not {older_than!r:.80}.")
         where, age, total = Filter(scope), older_than.total_seconds(), 0
         async with using(self._location) as database:
+            await database.write(copies.finish_all)
             # A few at a time, so that running chats get their turn to write.
             while statuses:
-                count, folders = await database.write(
-                    lambda tx: removal.prune(tx, where, age, statuses, _PRUNED_AT_ONCE)
-                )
-                await code_folders.remove(self._location, folders)
+                count = await database.write(lambda tx: removal.prune(tx, where, age, statuses, _PRUNED_AT_ONCE))
+                await code_folders.remove_given_up(database)
                 if not count:
                     break
                 total += count

@@ -162,6 +162,18 @@ def put(tx: Transaction, holder: Holder, data: str) -> str:
     return packed
 
 
+def keep(tx: Transaction, holder: Holder, data: str) -> None:
+    """Store JSON that no row refers to, for a holder that has nothing else."""
+    packer = Packer(holder, set())
+    packer.roots.add(packer._share(data.encode(), ())[1:].decode())
+    save(tx, [packer])
+
+
+def kept_by(tx: Transaction, holder: Holder) -> list[str]:
+    held = tx.rows("SELECT ids FROM holders WHERE scope = ? AND name = ?", *holder)
+    return [data for (data,) in unpacked(tx, [(MARK + text_id,) for (text_id,) in held])]
+
+
 def release(tx: Transaction, holder: Holder) -> None:
     """Delete the texts that only this holder has."""
     held = tx.rows("SELECT ids FROM holders WHERE scope = ? AND name = ?", *holder)

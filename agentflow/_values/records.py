@@ -25,6 +25,12 @@ SWARM_OUTCOME = "swarm_outcome"
 """Where in the state a swarm leaves its outcome for a resumed flow. As one text of JSON, it is never merged."""
 SUMMARIES = ("\nsummaries", "")
 """The transcript of a session that lists the summaries of its older messages. No agent's name holds a newline."""
+SESSION_STATE = ("", "\nstate")
+"""The transcript of a session that lists each turn's patch to the state."""
+USERS_CODE = ("tool", "executor", "step")
+"""The kinds of the effects that run the user's code, or a model's."""
+SHORTEST_QUOTE = 16
+"""A shorter text may stand inside another by chance."""
 
 Histories = dict[tuple[str, str], list[Message]]
 """Transcripts by the names of the agent that holds one and of its peer."""
