@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from functools import cache
 from typing import Any
 
 from .._concurrency.bridge import call
@@ -16,13 +15,8 @@ Stock = Callable[..., Awaitable[Any]]
 
 def override(agent: object, name: str) -> Callable[..., Any] | None:
     """An async chat prefers the `a_` twin, and falls back to the plain one."""
-    twin = own_method(agent, _async_twin(name))
+    twin = own_method(agent, f"_a{name}" if name[0] == "_" else f"a_{name}")
     return twin if twin and current().is_async else own_method(agent, name)
-
-
-@cache
-def _async_twin(name: str) -> str:
-    return f"_a{name}" if name.startswith("_") else f"a_{name}"
 
 
 def invoke(agent: object, stock: Stock, /, *args: Any, **kwargs: Any) -> Awaitable[Any]:

@@ -183,7 +183,12 @@ def _announce(context: ChatContext, sender: Participant, recipient: Any) -> None
     chat.recent = [*chat.recent[1 - RECENT_MESSAGES :], sent[-1]]
     if chat.run.has_listeners:
         event = MessageSent(
-            chat_id=chat.id, sender=sender.name, recipient=recipient.name, message=copied(sent[-1]), depth=chat.depth
+            chat_id=chat.id,
+            sender=sender.name,
+            recipient=recipient.name,
+            message=copied(sent[-1]),
+            depth=chat.depth,
+            position=context.lane.branch("m", sent[-1]) if chat.journal.is_stored else "",
         )
         events = chat.journal.announce(event, context.lane)
         chat.replaying = events is None

@@ -103,7 +103,7 @@ async def typed_reply(agent: Participant, client: Client, messages: list[Message
             problem = f"The answer of {agent.name!r} was cut off by its output limit. Raise `max_tokens`."
             break
         try:
-            chat.output = [wanted.parse(text_of(reply))]
+            chat.output = (wanted.parse(text_of(reply)),)
         except ValueError as error:
             fault = scrub(str(error))  # A validator of the user's may have called a service.
             problem = f"In {OUTPUT_ATTEMPTS} tries, {agent.name!r} gave no answer of the `output_type`: {fault}."
@@ -147,7 +147,8 @@ async def _ask(
         request.output_schema, request.is_usable = wanted.schema, partial(_is_usable, wanted)
     if client._models.summarizes:
         await summarize_to_fit(client, agent.name, request)
-    request.messages = _with_reasoning(agent, request.messages)
+    if chat.reasoning and not current().is_looking_back:
+        request.messages = _with_reasoning(agent, request.messages)
     format1_texts.allow_for_partials(agent._seen_settings.offered.values())
     answer = await call_model(client, agent.name, request, cache)
     message, is_cut_off = answer.message, answer.finish_reason == "length"
@@ -214,8 +215,6 @@ def _one_message_per_result(messages: list[Message]) -> list[Message]:
 
 def _with_reasoning(agent: Participant, messages: list[Message]) -> list[Message]:
     reasoning = current().chat.reasoning
-    if not reasoning or current().is_looking_back:
-        return messages
     seen: Counter[str] = Counter()
     for index in reversed(range(len(messages))):  # from the end, since trimming drops the start
         if messages[index].get("role") == "assistant":

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from .._concurrency.bridge import is_async
 from .._queue.participant import Participant, overrides_a_turn, own_method
 from .._state.context import current, transcript
-from .._state.settings import ReplyEntry, has_own_config
+from .._state.settings import has_own_config
 from .._values.errors import ConfigAssertion, ConfigError, SenderRequired
 from .._values.messages import Message
 from .callbacks import Stock, call_user, invoke
@@ -51,31 +51,30 @@ async def generate_reply(
     if type(entries) is list and any(map(has_own_config, entries)):
         entries = agent._live_settings.reply_entries
     for entry in tuple(entries):
-        if PLACEHOLDER in entry or (exclude and entry["reply_func"] in exclude):
+        if PLACEHOLDER in entry:
             continue
-        if entry.get("ignore_async_in_sync_chat") and not current().is_async and is_async(entry["reply_func"]):
+        function = entry["reply_func"]
+        if exclude and function in exclude:
+            continue
+        if entry.get("ignore_async_in_sync_chat") and not current().is_async and is_async(function):
             continue
         if not matches(entry["trigger"], sender):
             continue
-        outcome = await _try(agent, entry, read, sender)
+        stock = _stock_replies.get(id(function))
+        if stock is None:
+            outcome = await call_user(function, agent, messages=read, sender=sender, config=entry["config"])
+        else:
+            if stock.__name__ == MODEL_REPLY and own_method(agent, MODEL_REPLY) and current().is_async:
+                _warn_if_unregistered(agent)
+            outcome = await stock(agent, read, sender, entry["config"])
         if outcome is NO_REPLY:
             continue
         if not (isinstance(outcome, (tuple, list)) and len(outcome) == 2):
-            name = getattr(entry["reply_func"], "__name__", repr(entry["reply_func"]))
+            name = getattr(function, "__name__", repr(function))
             raise TypeError(f"The reply function {name} must return (final, reply), not {outcome!r:.80}.")
         if outcome[0]:
             return outcome[1]
     return _default_reply(agent)
-
-
-def _try(agent: Participant, entry: ReplyEntry, messages: list[Message], sender: Any) -> Awaitable[Any]:
-    function, config = entry["reply_func"], entry["config"]
-    stock = _stock_replies.get(id(function))
-    if stock is None:
-        return call_user(function, agent, messages=messages, sender=sender, config=config)
-    if stock.__name__ == MODEL_REPLY and current().is_async and own_method(agent, MODEL_REPLY):
-        _warn_if_unregistered(agent)
-    return stock(agent, messages, sender, config)
 
 
 def _warn_if_unregistered(agent: Participant) -> None:

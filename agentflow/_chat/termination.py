@@ -31,7 +31,12 @@ async def check_termination_and_human_reply(
     settings, state = agent._seen_settings, link(agent._home, sender)
     limit = settings.max_auto_replies_to.get(sender, settings.max_auto_replies)
     mode, at_limit = settings.human_input_mode, state.auto_replies >= limit
-    answer, reason = await _decide(agent, sender, last, mode, at_limit)
+    if mode != "NEVER":
+        answer, reason = await _ask_a_person(agent, sender, last, mode, at_limit)
+    elif at_limit:
+        answer, reason = "", "max_consecutive_auto_reply"
+    else:
+        answer, reason = "", "termination_message" if await is_termination(agent, last) else None
     if reason is not None:
         state.auto_replies, current().chat.stop_reason = 0, reason
         return True, None
@@ -44,12 +49,10 @@ async def check_termination_and_human_reply(
     return NO_REPLY
 
 
-async def _decide(agent: Participant, sender: Any, last: Message, mode: str, at_limit: bool) -> tuple[str, str | None]:
-    """A person's answer, and why the chat ends. Predicates often fail on messages that AutoGen never shows them."""
-    if mode == "NEVER":
-        if at_limit:
-            return "", "max_consecutive_auto_reply"
-        return "", "termination_message" if await is_termination(agent, last) else None
+async def _ask_a_person(
+    agent: Participant, sender: Any, last: Message, mode: str, at_limit: bool
+) -> tuple[str, str | None]:
+    """Their answer, and why the chat ends. Predicates often fail on messages that AutoGen never shows them."""
     if mode == "ALWAYS":
         answer = await ask_as(agent, _prompt(agent, sender, is_last=False))
         is_last = not answer and await is_termination(agent, last)

@@ -188,9 +188,9 @@ class _Body(httpx.AsyncByteStream):
 
 
 def _head(request: httpx.Request) -> bytes:
-    lines = [b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
-    for name, value in request.headers.raw:
-        if not _FIELD_NAME.fullmatch(name) or _NOT_IN_A_FIELD.search(value):
-            raise httpx.LocalProtocolError("A header holds a character that HTTP does not allow.")
-        lines.append(b"%b: %b" % (name, value))
-    return b"\r\n".join(lines) + b"\r\n\r\n"
+    headers = request.headers.raw
+    names, values = zip(*headers, strict=True)
+    if not all(names) or not _FIELD_NAME.fullmatch(b"".join(names)) or _NOT_IN_A_FIELD.search(b"".join(values)):
+        raise httpx.LocalProtocolError("A header holds a character that HTTP does not allow.")
+    lines = b"\r\n".join(map(b": ".join, headers))
+    return b"%b %b HTTP/1.1\r\n%b\r\n\r\n" % (request.method.encode(), request.url.raw_path, lines)

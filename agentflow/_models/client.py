@@ -45,6 +45,7 @@ class Models:
         self._shared = {key: value for key, value in llm_config.items() if key != "config_list"}
         self._entries = _entries_of(llm_config.get("config_list"))
         self.configs = [self._shared | entry for entry in self._entries]
+        self.summarizes = any(config.get("trim") == "summarize" for config in self.configs)
         self._clients: dict[int, Any] = {}
         self._checked: list[BaseTarget] | None = None
         self._parameters: dict[int, dict[str, Any]] = {}
@@ -101,10 +102,6 @@ class Models:
         if (index := next((index for index in places if index not in self._clients), None)) is not None:
             self._clients[index] = cls(dict(self._entries[index] or self._shared), **kwargs)
             self._checked = None
-
-    @property
-    def summarizes(self) -> bool:
-        return any(config.get("trim") == "summarize" for config in self.configs)
 
     async def room_to_summarize_for(self, request: ModelRequest) -> int | None:
         """The tokens that the messages may take in the smallest window of the entries that summarise."""

@@ -8,7 +8,6 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -372,7 +371,6 @@ def _named(messages: list[Message], style: str, is_in_group: bool, speakers: dic
         yield message
 
 
-@lru_cache(maxsize=4096)
 def _name_field(name: str, style: str) -> str | None:
     if style == "text" or len(name) > 64:
         return None

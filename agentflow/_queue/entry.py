@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Awaitable, Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
-from types import FunctionType
 from typing import Any, Literal, TypedDict, get_origin
 
 from .._values.budget import Budget
@@ -223,12 +222,6 @@ def _check(keys: Mapping[str, Any]) -> None:
 
 
 def _takes(function: Callable[..., Any], count: int) -> bool:
-    if (
-        type(function) is FunctionType
-        and function.__code__.co_argcount == count
-        and not function.__code__.co_kwonlyargcount
-    ):
-        return True  # the usual case, and a signature is slow to read
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):  # it does not say

@@ -9,10 +9,10 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
+import marshal
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import lru_cache
 from typing import Any
 
 from .._concurrency.bridge import line_of_work
@@ -30,6 +30,7 @@ HISTORY = "history"
 
 _SHORT_HISTORY = 8
 """So few messages are hashed sooner than they are copied for a `RunningDigest`."""
+_MOST_SETTINGS = 256
 _TEXT = frozenset({str})
 
 moments = itertools.count(1)
@@ -66,15 +67,21 @@ def digest(value: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-_digest_of_name = lru_cache(maxsize=1024)(digest)
-_NO_PARAMETERS = digest({})
+_setting_digests: dict[bytes, str] = {}
 
 
-def _digest_of_part(part: object) -> str:
-    """Most parts of a request are empty or a name, and so the same in every call."""
-    if part is None or (type(part) is str and len(part) <= 64):
-        return _digest_of_name(part)
-    return _NO_PARAMETERS if type(part) is dict and not part else digest(part)
+def _digest_of_setting(value: object) -> str:
+    """An agent's model, tools and parameters are the same in call after call, and marshal is quick to show that."""
+    try:
+        exact = marshal.dumps(value, 2)  # In later versions, the bytes depend on reference counts.
+    except ValueError:
+        return digest(value)
+    found = _setting_digests.get(exact)
+    if found is None:
+        if len(_setting_digests) >= _MOST_SETTINGS:
+            _setting_digests.clear()
+        found = _setting_digests[exact] = digest(value)
+    return found
 
 
 class RunningDigest:
@@ -160,8 +167,12 @@ class Lane:
         """The digest of each part of a request."""
         fields = {}
         for name, part in request.items():
-            if kind != "model" or name != "messages" or type(part) is not list or len(part) <= _SHORT_HISTORY:
-                fields[name] = _digest_of_part(part)
+            if kind != "model":
+                fields[name] = digest(part)
+            elif name != "messages":
+                fields[name] = _digest_of_setting(part)
+            elif type(part) is not list or len(part) <= _SHORT_HISTORY:
+                fields[name] = digest(part)
             elif running := self._histories.get(request["agent"]):
                 fields[name] = running.of(part)
             else:  # A session's turn may make only this call, so copies for the next one wait until that comes.
@@ -172,8 +183,8 @@ class Lane:
         return self._seen.get(label, 0)
 
     def occurrence(self, label: str) -> int:
-        self._seen[label] = self._seen.get(label, 0) + 1
-        return self._seen[label]
+        count = self._seen[label] = self._seen.get(label, 0) + 1
+        return count
 
     def branch(self, label: str, detail: object) -> str:
         """The path of a new lane inside this one. Out of order, only `detail` can tell branches apart."""
@@ -270,7 +281,7 @@ class Journal:
         """Whether `locate` would find this very request done or begun."""
         if not self._unused:
             return False
-        label = kind + "".join(map(_digest_of_part, request.values()))
+        label = kind + "".join(map(digest, request.values()))
         recorded = self.recorded(digest([self.chat_id, lane.path, label, lane.times_seen(label) + 1]))
         return recorded is not None and recorded.state != "retry"
 
@@ -322,8 +333,6 @@ class Journal:
 
     def announce(self, event: MessageSent, lane: Lane) -> list[BaseEvent] | None:
         """The events to post for a message that is sent. None if an earlier attempt has posted it."""
-        if self.is_stored:
-            event.position = lane.branch("m", event.message)
         logged = self._logged
         if logged is not None and logged.has(event, is_main=lane.is_main):
             return None

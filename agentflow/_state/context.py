@@ -41,7 +41,7 @@ class Chat:
     speaker: Any = None
     """The agent who was last asked for a reply."""
     stop_reason: str | None = None
-    output: list[Any] = field(default_factory=list)
+    output: tuple[Any, ...] = ()
     """The latest valid answer for an `output_type`, if there is one."""
     reasoning: dict[tuple[Home, str], list[dict[str, Any] | None]] = field(default_factory=dict)
     """Providers' own state for each reply. It stays out of the messages, so no other agent can get it."""

@@ -17,12 +17,10 @@ from weakref import WeakMethod
 from .._concurrency.bridge import before_each_callback, block, call_errand, is_async
 from .._console import Console
 from .._values.events import BaseEvent, own_copy, taken_apart
-from .._values.records import Charge, Effect, Record, RunLog
+from .._values.records import Record, RunLog
 
 BACKLOG = 2000
 """With this many events unread, the chats wait for `on_event`."""
-_ROWS = (Charge, Effect)
-"""The commonest records. pydantic is slow to say that they are no events."""
 
 logger = logging.getLogger("agentflow")
 
@@ -94,7 +92,7 @@ class EventBus:
         """Store these records together, and tell everyone of the events among them."""
         events = []
         for record in records:
-            if type(record) not in _ROWS and isinstance(record, BaseEvent):
+            if isinstance(record, BaseEvent):
                 self.observe(record)
                 events.append(record)
         if events and self._subscribers:

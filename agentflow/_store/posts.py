@@ -157,8 +157,9 @@ class _Batch:
     def _decide(self) -> set[str]:
         """Answer the requests. Returns the scopes in which one has to wait."""
         requests, self._requests = self._requests, []
-        if requests:
-            self._books.save_charges()
+        if not requests:
+            return set()
+        self._books.save_charges()
         # Figures are read before any grant, so that a run with no day cap counts against one that has.
         in_flight = {run: self._books.in_flight(run) for run in {claim.run for claim, _ in requests}}
         capped = {claim.run.scope for claim, request in requests if request.budget.scope_usd_per_day is not None}

@@ -28,6 +28,7 @@ LONGEST_UNCUT = 4096
 
 MARK = "\x01"
 _REFERENCE = re.compile(f"{MARK}(.{{22}})")
+_LONG_STRING = re.compile(rb'"([^"]{%d,}+)' % SHORTEST_SHARED)
 _FILE = re.compile(rf'"((?:data:[\w/+.-]+;base64,)?[A-Za-z0-9+/=]{{{SHORTEST_SHARED},}}+)"')
 _SMALLEST_GROUP, _USUAL_GROUP, _LARGEST_GROUP = 96, 256, 1024
 _LARGEST_TOP = 384
@@ -73,14 +74,11 @@ class Packer:
         """Return the JSON `data` with references in place of its long parts."""
         if len(data) < SHORTEST_PACKED:
             return data
-        # With the escaped quotes hidden, each string of the JSON is one piece.
-        pieces = data.encode().replace(b'\\"', b"\2").split(b'"')
-        long_ones = [index for index, size in enumerate(map(len, pieces)) if size >= SHORTEST_SHARED]
-        if len(data) <= LONGEST_UNCUT and not long_ones:
+        # With the escaped quotes hidden, each string of the JSON ends at the next quote.
+        hidden, shared = _LONG_STRING.subn(self._share_string, data.encode().replace(b'\\"', b"\2"))
+        if len(data) <= LONGEST_UNCUT and not shared:
             return data
-        for index in long_ones:
-            pieces[index] = self._share(pieces[index].replace(b"\2", b'\\"'), _IN_TEXT)
-        packed = self._shorten(b'"'.join(pieces).replace(b"\2", b'\\"'), _IN_JSON).decode()
+        packed = self._shorten(hidden.replace(b"\2", b'\\"'), _IN_JSON).decode()
         if self.new:
             self.roots.update(self.new.keys() & _REFERENCE.findall(packed))
         return packed
@@ -90,6 +88,9 @@ class Packer:
         packed = _FILE.sub(lambda file: f'"{self._share(file[1].encode(), _IN_TEXT).decode()}"', data)
         self.roots.update(self.new.keys() & _REFERENCE.findall(packed))
         return packed
+
+    def _share_string(self, found: re.Match[bytes]) -> bytes:
+        return b'"' + self._share(found[1].replace(b"\2", b'\\"'), _IN_TEXT)
 
     def _share(self, text: bytes, separators: Sequence[bytes]) -> bytes:
         """Return a reference to the text."""
