@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import threading
+from abc import ABCMeta
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from .._chat.model_call import call_model
 from .._console.listener import report
@@ -29,14 +30,26 @@ _usage_lock = threading.Lock()
 _GIVE_MESSAGES = ("anthropic", "bedrock", "cerebras", "cohere", "google", "groq", "mistral", "ollama", "together")
 
 
-class ModelClient(Protocol):
+class _Response(Protocol):
+    choices: list[Any]
+    model: str
+
+
+if TYPE_CHECKING:
+
+    class _WithUsageKeys(ABCMeta):
+        """Type checkers would demand an attribute of the protocol itself from every client."""
+
+        RESPONSE_USAGE_KEYS: list[str]
+else:
+    _WithUsageKeys = type(Protocol)
+
+
+class ModelClient(Protocol, metaclass=_WithUsageKeys):
     """A program's own way to call a model, named in a config by `model_client_cls`."""
 
-    RESPONSE_USAGE_KEYS: ClassVar[list[str]] = ["prompt_tokens", "completion_tokens", "total_tokens", "cost", "model"]
-
-    class ModelClientResponseProtocol(Protocol):
-        choices: list[Any]
-        model: str
+    # Unlike a nested class, an alias is not demanded of a client.
+    ModelClientResponseProtocol: TypeAlias = _Response  # type: ignore[misc]
 
     def create(self, params: dict[str, Any]) -> Any:
         """Call the model. `params` holds `messages` and the config's other keys."""
@@ -50,6 +63,9 @@ class ModelClient(Protocol):
     @staticmethod
     def get_usage(response: Any) -> dict[str, Any]:
         """The response's `prompt_tokens`, `completion_tokens`, `total_tokens`, `cost` and `model`."""
+
+
+ModelClient.RESPONSE_USAGE_KEYS = ["prompt_tokens", "completion_tokens", "total_tokens", "cost", "model"]
 
 
 @stock_methods

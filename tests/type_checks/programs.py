@@ -135,3 +135,21 @@ async def count(call: agentflow.ModelCall | agentflow.FunctionCall, proceed: Cal
 
 model: agentflow.Model = Parrot()
 ConversableAgent("parrot", llm_config={"model_client": model}).ask("Hello", middleware=[count])
+
+
+class InAutoGensStyle:
+    def create(self, params: dict[str, Any]) -> agentflow.ModelClient.ModelClientResponseProtocol:
+        raise NotImplementedError
+
+    def message_retrieval(self, response: Any) -> list[str]:
+        return [response.choices[0].message.content]
+
+    def cost(self, response: Any) -> float:
+        return 0
+
+    @staticmethod
+    def get_usage(response: Any) -> dict[str, Any]:
+        return dict.fromkeys(agentflow.ModelClient.RESPONSE_USAGE_KEYS)
+
+
+client: agentflow.ModelClient = InAutoGensStyle()
