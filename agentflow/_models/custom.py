@@ -66,6 +66,7 @@ class CustomCall(Call):
             params["max_tokens"] = limit
             attempt.body = _encoded(params)
         await permit.confirm()
+        self._call = permit.call
         ask = self._ask_model if "model_client" in self.target.config else self._ask_autogen_client
         # The thread of a sync call can neither run two plain clients at once, nor return from one that hangs.
         needs_a_thread = bool(timeout or self.target.idle_timeout or self.caller.is_parallel)
@@ -98,7 +99,7 @@ class CustomCall(Call):
 
     async def _ask_model(self, attempt: Attempt, params: dict[str, Any]) -> None:
         request = ModelRequest(params.pop("messages"), params, self.request.output_schema, self.request.is_in_group)
-        reply, text = await bridge.call_errand(self.target.client.complete, request), ""
+        reply, text = await self._call(self.target.client.complete, request), ""
         if isinstance(reply, Iterator | AsyncIterator):
             last, text = await self._read_stream(reply)
             reply = text if last is None else last
@@ -121,13 +122,13 @@ class CustomCall(Call):
 
     async def _ask_autogen_client(self, attempt: Attempt, params: dict[str, Any]) -> None:
         client, price = self.target.client, self.target.price
-        response, text = await bridge.call_errand(client.create, params), ""
+        response, text = await self._call(client.create, params), ""
         # Any other iterator is a response, which the client's `message_retrieval` reads.
         if inspect.isgenerator(response) or inspect.isasyncgen(response):
             response, text = await self._read_stream(response)
-        cost = 0 if price else await bridge.call_errand(client.cost, response)
+        cost = 0 if price else await self._call(client.cost, response)
         _attach(response, "cost", cost or 0)  # This is where `get_usage` looks for it.
-        counted = await bridge.call_errand(client.get_usage, response) or {}
+        counted = await self._call(client.get_usage, response) or {}
         usage = Usage("")
         if counted or cost:
             tokens = int(counted.get("prompt_tokens") or 0), int(counted.get("completion_tokens") or 0)
@@ -137,7 +138,7 @@ class CustomCall(Call):
         if price is not None:
             usage.cost = price.cost(usage)
         _attach(response, "cost", usage.cost)
-        said = list(map(_as_message, await bridge.call_errand(client.message_retrieval, response) or ()))
+        said = list(map(_as_message, await self._call(client.message_retrieval, response) or ()))
         message = said[0] if said else _as_message(None)
         attempt.reply = ModelReply(message, usage, PROVIDER, _finish_of(response), alternatives=said[1:], raw=response)
         if not said:
@@ -146,7 +147,7 @@ class CustomCall(Call):
 
     async def _read_stream(self, stream: Iterator[Any] | AsyncIterator[Any]) -> tuple[Any, str]:
         """What it yields besides text, and the text, which listeners get as it comes."""
-        items = stream if isinstance(stream, AsyncIterator) else _off_the_loop(stream)
+        items = stream if isinstance(stream, AsyncIterator) else self._off_the_loop(stream)
         response, pieces = None, []
         try:
             self._allow_silence()
@@ -162,6 +163,11 @@ class CustomCall(Call):
             if inspect.isasyncgen(items):
                 await items.aclose()
         return response, "".join(pieces)
+
+    async def _off_the_loop(self, items: Iterator[Any]) -> AsyncIterator[Any]:
+        end = object()
+        while (item := await self._call(next, items, end)) is not end:
+            yield item
 
     def _allow_silence(self) -> None:
         if self.target.idle_timeout and not self._scope.cancel_called:
@@ -195,12 +201,6 @@ def _encoded(params: dict[str, Any]) -> bytes:
     """An object is only named, since the body is stored and its repr could hold a key."""
     text = json.dumps(params, ensure_ascii=False, skipkeys=True, default=lambda value: f"<{type(value).__name__}>")
     return text.encode(errors="replace")
-
-
-async def _off_the_loop(items: Iterator[Any]) -> AsyncIterator[Any]:
-    end = object()
-    while (item := await bridge.call_errand(next, items, end)) is not end:
-        yield item
 
 
 def _failure_of(error: Exception) -> Failure | None:

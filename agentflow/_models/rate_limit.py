@@ -7,7 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
+from typing import Any
 
+from .._concurrency import bridge
 from .._values.calls import SharedLimits
 from .._values.errors import ModelTimeout
 from .._values.usage import Usage
@@ -32,6 +34,8 @@ class Share:
     has_lapsed: bool = False
     is_shared: bool = False
     """Other processes know of it."""
+    is_on_a_thread: bool = False
+    has_left: bool = False
 
 
 class _Minute:
@@ -80,11 +84,15 @@ class Allowance(Gate):
         self._minute = _Minute(limits.tokens_per_minute) if limits.tokens_per_minute else None
         self._requests_paid_at = self._tokens_paid_at = -math.inf
         self._last_entry = monotonic()
+        self._abandoned = 0
+        """The places of calls that have ended, but whose threads are still in a plain client."""
 
     async def enter(self, share: Share, timeout: float) -> None:
-        tokens = share.tokens
+        tokens, began = share.tokens, monotonic()
 
         def admit(now: float) -> float:
+            if self._abandoned >= self._places:
+                return _wait_for_threads(max(began, self._last_exit) + timeout - now)
             if self._in_flight >= self._places:
                 return self._patience(now, timeout, "max_in_flight")
             wait = max(self._requests_paid_at, self._tokens_paid_at) - now
@@ -129,6 +137,33 @@ class Allowance(Gate):
             if self._minute is not None:
                 self._minute.correct(share, used)
             self._exit()
+            share.has_left = True
+            if share.is_on_a_thread:
+                self._in_flight += 1
+                self._abandoned += 1
+
+    def on_thread(self, share: Share, function: Callable[..., Any], *args: Any) -> Any:
+        """Nothing can stop a plain function, so it keeps its call's place until it returns."""
+        with self._lock:
+            if share.has_left:
+                return None
+            share.is_on_a_thread = True
+        try:
+            return function(*args)
+        finally:
+            with self._lock:
+                share.is_on_a_thread = False
+                if share.has_left:
+                    self._abandoned -= 1
+                    self._exit()
+
+
+def _wait_for_threads(seconds: float) -> float:
+    """A client that hangs for good costs each attempt its `timeout`, as it would with no limit."""
+    if seconds <= 0:
+        text = "its client has not returned from an earlier call, which still holds a place under `max_in_flight`."
+        raise Failure(text, ModelTimeout, billed=False)
+    return seconds
 
 
 def allowance_of(target: BaseTarget) -> Allowance | None:
@@ -169,6 +204,12 @@ class Permit:
             await self._pace.listen(self._ticket, seconds)
         if is_connected and self._allowance is not None and self._share is not None:
             self._allowance.sending(self._share)
+
+    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a plain or async method of a program's own client."""
+        if self._allowance is None or bridge.is_async(function):
+            return await bridge.call_errand(function, *args)
+        return await bridge.call_errand(self._allowance.on_thread, self._share, function, *args)
 
     def heard(self, status: int, headers: Headers) -> None:
         assert self._ticket is not None

@@ -70,7 +70,7 @@ def digest(value: object) -> str:
 _setting_digests: dict[bytes, str] = {}
 
 
-def _digest_of_setting(value: object) -> str:
+def _digest_of_setting(value: Any) -> str:
     """An agent's model, tools and parameters are the same in call after call, and marshal is quick to show that."""
     try:
         exact = marshal.dumps(value, 2)  # In later versions, the bytes depend on reference counts.

@@ -12,6 +12,7 @@ import agentflow
 from agentflow import Budget, Cache, ConversableAgent, ModelReply, Usage
 from agentflow.testing import ScriptedModel
 from tests.models.vendors import Vendor
+from tests.support import clock
 from tests.support.lab import USAGE
 
 pytestmark = pytest.mark.anyio
@@ -111,6 +112,49 @@ async def test_stated_limits_hold(make):
 
     await agentflow.a_initiate_chats(chats(make(answer, max_in_flight=2), 6))
     assert (len(most), max(most)) == (6, 2)
+
+
+@pytest.mark.parametrize(("make", "streams"), [(own, False), (own, True), (autogens, False)])
+async def test_a_plain_client_that_timed_out_keeps_its_place_until_it_returns(make, streams, monkeypatch):
+    entered, released, retries = [], threading.Event(), []
+
+    def answer(request):
+        entered.append(released.is_set())
+        released.wait(30)
+        return "ok"
+
+    def stream(request):
+        yield answer(request)
+
+    async def release_after_a_retry_has_waited(event):
+        if event.type == "retry":
+            retries.append(event.error)
+            if len(retries) == 1:
+                asyncio.get_running_loop().call_later(0.05, released.set)
+
+    monkeypatch.setattr("random.uniform", lambda low, high: 0)
+    clock.skip_ahead(monkeypatch, 21, once=lambda: entered)
+    bot = make(stream if streams else answer, max_in_flight=1, timeout=20)
+    [result] = (await agentflow.a_initiate_chats(chats(bot), on_event=release_after_a_retry_has_waited)).values()
+    assert (result.summary, entered, len(retries)) == ("ok", [False, True], 1)
+
+
+@either
+async def test_a_plain_client_that_hangs_under_a_limit_times_out_and_is_not_entered_again(make):
+    entered, released = threading.Semaphore(0), threading.Event()
+
+    def answer(request):
+        entered.release()
+        released.wait(30)
+
+    bot = make(answer, max_in_flight=1, timeout=0.05, max_retries=0)
+    while not entered.acquire(blocking=False):  # On a busy machine, a call may time out before its thread starts.
+        with pytest.raises(agentflow.ModelTimeout):
+            await bot.a_generate_reply(HI)
+    with pytest.raises(agentflow.ModelTimeout, match="has not returned from an earlier call"):
+        await bot.a_generate_reply(HI)
+    released.set()
+    assert not entered.acquire(blocking=False)
 
 
 def words(request):
