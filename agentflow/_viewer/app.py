@@ -111,8 +111,9 @@ class _Api:
         }
 
     async def run(self, request: Request) -> Any:
-        after, whole_ledger = _number(request, "after"), "ledger" in request.query_params
-        progress = await reading.progress(self._store, *self._named_run(request), after, whole_ledger=whole_ledger)
+        after = _number(request, "after")
+        wholes = {"whole_ledger": "ledger" in request.query_params, "whole_plan": "plan" in request.query_params}
+        progress = await reading.progress(self._store, *self._named_run(request), after, **wholes)
         return progress | {"read_only": self._read_only}
 
     async def chat(self, request: Request) -> Any:

@@ -1,14 +1,13 @@
 """The rows of the batches that were last looked at.
 
-A row is stored as JSON, which SQL can neither sort nor compare. So the rows are read once, and later only those that
-have changed.
+A row is stored as JSON, which SQL can neither sort nor compare. So for that the rows are read once, and later only
+those that have changed.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -16,9 +15,7 @@ from .._store import reports, rows, runs
 from .._store.comparison import Comparison, compare
 from .._store.transaction import Row, Transaction
 from .._store.views import RunSummary
-from .._values.errors import RunNotFound
-from .._values.results import ChatId
-from .._values.rows import StoredRow, row_prefix
+from .._values.rows import StoredRow
 from . import shapes
 from .shapes import Shape
 
@@ -31,20 +28,11 @@ class Table:
     """A batch as of one summary, which changes with every write to its run."""
 
     summary: RunSummary
-    stored: dict[Row, StoredRow] = field(default_factory=dict)
-    chats: dict[str, tuple[ChatId, ...]] = field(default_factory=dict)
-    """By the prefix of their row, in the order in which they were made."""
+    stored: dict[Row, StoredRow]
 
     @cached_property
     def rows(self) -> list[StoredRow]:
         return sorted(self.stored.values(), key=lambda row: row.position)
-
-    @cached_property
-    def statuses(self) -> Counter[str]:
-        return Counter(row.status for row in self.rows)
-
-    def first_chat(self, row: StoredRow) -> ChatId | None:
-        return next(iter(self.chats.get(row_prefix(row.key), ())), None)
 
     def holding(self, phrase: str) -> list[StoredRow]:
         if not phrase:
@@ -70,11 +58,9 @@ class Batches:
     def table(self, tx: Transaction, run: runs.Run) -> Table:
         now, kept = reports.summary(tx, run), self._tables
         table = self._kept_of(now)
-        if table is None and runs.spec_of(tx, run).mode != "batch":
-            raise RunNotFound(f"The run {run.run_id!r:.80} is not a batch.")
         others = [other for other in kept if other is not table]
         if table is None or table.summary != now:
-            table = _brought_up_to_date(tx, run, now, table)
+            table = Table(now, rows.read_again(tx, run, {} if table is None else table.stored))
         self._tables = [*others[-1:], table]
         return table
 
@@ -103,22 +89,6 @@ class Batches:
             if (table.summary.cursor, table.summary.created_at) == (now.cursor, now.created_at):
                 return table
         return None
-
-
-def _brought_up_to_date(tx: Transaction, run: runs.Run, now: RunSummary, old: Table | None) -> Table:
-    chats = {} if old is None else dict(old.chats)
-    for change in runs.graph_changes(tx, run, after=0 if old is None else old.summary.last_seq):
-        for chat_id in change.removed:
-            prefix = _prefix_of(chat_id)
-            chats[prefix] = tuple(other for other in chats.get(prefix, ()) if other != chat_id)
-        for added in change.added:
-            prefix = _prefix_of(added.chat_id)
-            chats[prefix] = (*chats.get(prefix, ()), added.chat_id)
-    return Table(now, rows.read_again(tx, run, {} if old is None else old.stored), chats)
-
-
-def _prefix_of(chat_id: ChatId) -> str:
-    return str(chat_id).partition("/")[0] + "/"
 
 
 def outputs_of(row: StoredRow) -> Shape:

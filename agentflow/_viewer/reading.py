@@ -9,7 +9,7 @@ from .._state.flow_calls import calls_in
 from .._store import RunSummary, Store, StoredRequest, chats, reports, requests, runs, sessions, texts
 from .._store.codec import chat_key, is_name, loads
 from .._store.questions import columns_of
-from .._store.rows import count_failed
+from .._store.rows import count as count_rows
 from .._store.transaction import Transaction
 from .._values.errors import RunNotFound
 from .._values.files import File
@@ -49,7 +49,9 @@ def listed(tx: Transaction, summaries: Sequence[RunSummary]) -> list[Shape]:
     return [run | {"caption": found.get(run["cursor"], "")} for run in shown(tx, summaries)]
 
 
-async def progress(store: Store, run_id: str, scope: str | None, after: int, *, whole_ledger: bool) -> Shape:
+async def progress(
+    store: Store, run_id: str, scope: str | None, after: int, *, whole_ledger: bool, whole_plan: bool
+) -> Shape:
     """What the graph and the timeline need: who ran when and paid what, and only the first words that were said."""
 
     def read(tx: Transaction) -> Shape:
@@ -61,8 +63,9 @@ async def progress(store: Store, run_id: str, scope: str | None, after: int, *, 
             *(run.number, after, summary.last_seq, MARKS_A_PAGE),
         )
         more = len(rows) == MARKS_A_PAGE
-        # A run may resume with another queue.
-        needs_plan = after == 0 or any(kind in ("run_resumed", "graph_changed") for _, _, kind, _ in rows)
+        # A run may resume with another queue. A page that has more to read asks for the plan with the rest.
+        has_changed = after == 0 or any(kind in ("run_resumed", "graph_changed") for _, _, kind, _ in rows)
+        needs_plan = not more and (has_changed or whole_plan)
         has_stopped = summary.status not in ("running", "waiting", "done")
         last = rows[-1][0] if more else summary.last_seq
         return {
@@ -74,7 +77,7 @@ async def progress(store: Store, run_id: str, scope: str | None, after: int, *, 
                 for _, chat, kind, data in texts.unpacked(tx, rows)
             ],
             "captions": captions.of_chats(tx, run, after, last),
-            "failed_rows": count_failed(tx, run) if has_stopped and rows else None,
+            "failed_rows": count_rows(tx, run)["failed"] if has_stopped and rows else None,
             "paid": [] if more else _paid(tx, run, None if whole_ledger else {chat for _, chat, _, _ in rows}),
             "open_questions": _open_questions(tx, run),
             "in_doubt": [shapes.doubt(call) for call in reports.in_doubt(tx, run)] if has_stopped else [],

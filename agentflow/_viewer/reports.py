@@ -12,17 +12,17 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import Request
 
-from .._store import LedgerLine, Store, reports, runs, sessions
+from .._store import LedgerLine, Store, reports, rows, runs, sessions
 from .._store.codec import chat_key, is_name
 from .._store.comparison import Change
 from .._store.reports import AnyScope, Filter
 from .._store.search import runs_named, search
 from .._store.transaction import Transaction
 from .._values.errors import RunNotFound
-from .._values.rows import StoredRow
+from .._values.rows import StoredRow, row_prefix
 from . import captions, shapes
 from .access import Refused
-from .batches import Batches, Table, outputs_of, text_of
+from .batches import Batches, outputs_of, text_of
 from .shapes import Shape
 
 PAGE = 50
@@ -108,9 +108,7 @@ class Reports:
     async def batch(self, request: Request) -> Shape:
         query = self._query(request, _Batch)
         self._batches.keep()
-        return await self._store._read(
-            lambda tx: _batch(self._batches.table(tx, runs.get(tx, query.id, query.scope)), query)
-        )
+        return await self._store._read(lambda tx: _batch(tx, self._batches, query))
 
     async def comparison(self, request: Request) -> Shape:
         query = self._query(request, _Comparison)
@@ -173,27 +171,39 @@ def _session(tx: Transaction, query: _Session) -> Shape:
     }
 
 
-def _batch(table: Table, query: _Batch) -> Shape:
-    chosen = [row for row in table.holding(query.q) if query.show in (None, row.status)]
+def _batch(tx: Transaction, batches: Batches, query: _Batch) -> Shape:
+    run = runs.get(tx, query.id, query.scope)
+    statuses = rows.count(tx, run)
+    if not statuses and runs.spec_of(tx, run).mode != "batch":
+        raise RunNotFound(f"The run {run.run_id!r:.80} is not a batch.")
     if query.key is not None:
-        chosen = [row for row in chosen if str(row.key) == query.key]
-    if query.sort != "position":
-        chosen.sort(key=_paid if query.sort == "usd" else lambda row: row.seconds, reverse=True)
-    shown = chosen[query.start : query.start + PAGE]
+        shown = rows.with_key(tx, run, query.key)
+        total = len(shown)
+    elif query.q or query.sort != "position":
+        chosen = [row for row in batches.table(tx, run).holding(query.q) if query.show in (None, row.status)]
+        if query.sort != "position":
+            chosen.sort(key=_paid if query.sort == "usd" else lambda row: row.seconds, reverse=True)
+        shown, total = chosen[query.start : query.start + PAGE], len(chosen)
+    else:
+        shown = rows.page(tx, run, query.show, query.start, PAGE)
+        total = statuses[query.show] if query.show else statuses.total()
+    about = {"run": asdict(reports.summary(tx, run)), "statuses": statuses, "paging": _paging(query, total)}
+    return about | _table_of(shown)
+
+
+def _table_of(shown: list[StoredRow]) -> Shape:
     columns = dict.fromkeys(name for row in shown for name in row.inputs)
     # The column of the rows' keys is shown first, and not again.
     inputs = [name for name in columns if any(str(row.inputs.get(name)) != str(row.key) for row in shown)]
     outputs = list(dict.fromkeys(name for row in shown for name in outputs_of(row)))
     return {
-        "run": asdict(table.summary),
-        "statuses": table.statuses,
         "inputs": inputs[:MOST_COLUMNS],
         "outputs": outputs[:MOST_COLUMNS],
         "columns_left_out": len(inputs[MOST_COLUMNS:] + outputs[MOST_COLUMNS:]),
         "rows": [
             {
                 "key": str(row.key),
-                "chat": _first_chat(table, row),
+                "prefix": row_prefix(row.key),
                 "status": row.status,
                 "error": row.error,
                 "usd": _paid(row),
@@ -204,13 +214,7 @@ def _batch(table: Table, query: _Batch) -> Shape:
             }
             for row in shown
         ],
-        "paging": _paging(query, len(chosen)),
     }
-
-
-def _first_chat(table: Table, row: StoredRow) -> str | None:
-    chat_id = table.first_chat(row)
-    return None if chat_id is None else chat_key(chat_id)
 
 
 def _paid(row: StoredRow) -> float:

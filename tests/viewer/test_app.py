@@ -143,7 +143,7 @@ async def test_bad_requests_name_their_cause(store):
 @pytest.mark.parametrize(("path", "key"), [("run", "marks"), ("chat", "entries")])
 async def test_pages_join_up_without_gaps_or_repeats(store, monkeypatch, path, key):
     async def read(after):
-        query = {"run": "r", "scope": "acme", "chat": "0", "after": after}
+        query = {"run": "r", "scope": "acme", "chat": "0", "after": after} | ({"plan": 1} if after else {})
         return (await client_of(store).get(f"/api/{path}", params=query)).json()
 
     whole = await read(0)
@@ -154,6 +154,8 @@ async def test_pages_join_up_without_gaps_or_repeats(store, monkeypatch, path, k
         pages.append(await read(pages[-1]["after"]))
     assert len(pages) > 2
     assert [item for page in pages for item in page[key]] == whole[key]
+    if key == "marks":  # A large run's plan is sent once.
+        assert [page["plan"] for page in pages] == [None] * (len(pages) - 1) + [whole["plan"]]
     assert (await read(pages[-1]["after"]))[key] == []
     monkeypatch.setattr(reading, "ENTRIES_A_PAGE", len(whole[key]))  # The summary comes with a page that is just full.
     assert key == "marks" or await read(0) == whole

@@ -154,11 +154,37 @@ async def test_a_batchs_pages_follow_every_change_to_its_rows(lab, where):  # no
         assert await seen() == (["one", long, "three"], 0, 3)
         await run("b", "edited", long, "three", on_change="rerun")
         assert await seen() == (["edited", long, "three"], 1, 2)
-        assert "editor" in (await client.get("/api/batch?id=b")).json()["rows"][0]["chat"]
+        chats = (await client.get("/api/run?run=b")).json()["plan"]["chats"]
+        assert [chat["recipient"] for chat in chats if chat["name"].startswith("0/")] == ["editor"]
         await store.delete("b")
         assert (await client.get("/api/batch?id=b")).status_code == 404
         await run("b", "other")
         assert await seen() == (["other"], 0, 0)
+
+
+async def test_a_page_of_a_batch_is_in_order_however_its_rows_are_stored(where, monkeypatch):  # noqa: F811
+    @agentflow.flow
+    async def echo(number: int, text: str) -> dict:
+        if number % 4 == 1:
+            raise ValueError("odd")
+        return {"output": {"key": 0, "position": 99, "words": text.split()}}
+
+    keys = [f'{30 - number}/"%\\,"position":0,' for number in range(12)]
+    texts = ["short", "long " * 100, " ".join(map(str, range(3000)))]
+    rows = [{"id": key, "number": number, "text": texts[number % 3]} for number, key in enumerate(keys)]
+    set_limits(monkeypatch, PAGE=5)
+    async with agentflow.Store(where) as store, client_of(store) as client:
+        await agentflow.a_run_batch(echo, rows, key="id", store=store, run_id="b")
+
+        async def page(**query):
+            found = (await client.get("/api/batch", params={"id": "b", **query})).json()
+            return [row["key"] for row in found["rows"]], found["paging"]["total"]
+
+        for start in (0, 5, 10, 15):
+            assert await page(start=start) == (keys[start : start + 5], 12)
+        assert await page(show="failed") == (keys[1::4], 3)
+        assert await page(key=keys[8]) == ([keys[8]], 1)
+        assert await page(key="%") == await page(key="\0") == await page(show="pending") == ([], 0)
 
 
 @pytest.mark.browser

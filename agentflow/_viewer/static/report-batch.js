@@ -4,7 +4,7 @@ import { request } from "./api.js";
 import { h } from "./dom.js";
 import { count, counted, exactDollars, duration } from "./format.js";
 import { changed, choices, figures, form, pager, reportLink, statusPill, table } from "./report-parts.js";
-import { linkTo } from "./route.js";
+import { linkTo, linkToPage } from "./route.js";
 
 const SHORT_CELL = 20;
 const LONG_CELL = 240;
@@ -24,7 +24,7 @@ export const batch = {
   },
 
   load: ({ id, scope, key, q, show, sort, start }) => request("batch", { id, scope, key, q, show, sort, start }),
-  /** Finding the rows that changed takes longer in a large batch, so it is asked for less often. */
+  /** A large batch takes longer to read, so it is asked for less often. */
   refreshAfter: ({ run }) => Math.max(run.status === "running" ? 3000 : 30_000, run.chat_count),
 
   draw({ run, statuses, inputs, outputs, columns_left_out, rows, paging }) {
@@ -39,7 +39,7 @@ export const batch = {
       { name: "Time", kind: "number" },
     ];
     const line = (row) => [
-      h("a.link.text", { href: linkTo({ ...where, chat: row.chat }) }, row.key),
+      h("a.link.text", { href: linkToPage({ ...where, row: row.prefix }) }, row.key),
       h("div", statusPill(row.status), row.error && h("div.problem.row-error", cell(row.error))),
       ...[...row.inputs, ...row.outputs].map(cell),
       exactDollars(row.usd, row.unpriced_calls),

@@ -9,7 +9,7 @@ const fragment = (values) => `#${new URLSearchParams(Object.entries(values).filt
 
 export function currentRoute() {
   const query = currentQuery();
-  const values = ["run", "scope", "chat", "call", ...OF_THE_SIDEBAR, ...OF_A_RUN].map((key) => [key, query.get(key)]);
+  const values = ["run", "scope", "chat", "row", "call", ...OF_THE_SIDEBAR, ...OF_A_RUN].map((key) => [key, query.get(key)]);
   return { ...Object.fromEntries(values), inbox: query.has("inbox") };
 }
 

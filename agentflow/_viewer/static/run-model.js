@@ -40,7 +40,7 @@ export class RunModel {
 
   absorb(page) {
     Object.assign(this, { summary: page.summary, now: page.now, after: page.after, readOnly: page.read_only });
-    Object.assign(this, { inDoubt: page.in_doubt, budget: page.budget, spent: page.spent });
+    Object.assign(this, { inDoubt: page.in_doubt, budget: page.budget, spent: page.spent, isCatchingUp: page.more });
     this.failedRows = page.failed_rows ?? this.failedRows;
     this.openQuestions = new Map(page.open_questions);
     if (page.plan && JSON.stringify(page.plan) !== JSON.stringify(this.plan)) this.#adopt(page.plan);

@@ -42,7 +42,8 @@ export class RunView {
     const model = this.#model;
     let page;
     try {
-      page = await request("run", { ...this.#address, after: model.after, ledger: model.agreesWithLedger ? null : 1 });
+      const wholes = { ledger: model.agreesWithLedger ? null : 1, plan: model.isCatchingUp ? 1 : null };
+      page = await request("run", { ...this.#address, after: model.after, ...wholes });
     } catch (error) {
       if (error.status !== 404) throw error;
       this.#reset(emptyState("alert", "Run not found", error.message));
@@ -92,7 +93,9 @@ export class RunView {
     const model = this.#model;
     const { views, side } = this.#parts;
     this.#suggested ??= mostTelling(model)?.key;
-    const { chat: wanted, view: shownAs, call } = this.#route;
+    const { chat, row, view: shownAs, call } = this.#route;
+    const firstOfRow = row && model.chats.find(({ name }) => name.startsWith(row));
+    const wanted = chat ?? firstOfRow?.key ?? null;
     const chosen = model.byKey.get(wanted ?? this.#suggested);
     // On a narrow screen, a chat that the address names covers the run.
     this.element.classList.toggle("has-chat", wanted !== null);
