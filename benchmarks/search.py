@@ -14,7 +14,7 @@ from functools import partial
 
 import agentflow
 from agentflow._store import texts
-from agentflow._store.search import runs_named, search
+from agentflow._store.search import glance, runs_named, search
 from agentflow._store.transaction import Row, Transaction
 from agentflow.testing import ScriptedModel
 
@@ -85,6 +85,9 @@ async def measure(where: str, runs: int) -> None:
         began = time.perf_counter()
         [_] = await runs_named(store, "run-2-id")
         print(f"{'A whole id':42}{time.perf_counter() - began:6.2f} s")
+        began = time.perf_counter()
+        [_] = await glance(store, f"the case C{runs - 20}X is")
+        print(f"{'A phrase in one of the newest runs':42}{time.perf_counter() - began:6.2f} s")
         for label, phrase, expected in (
             ("A common word", "refund", 30),
             ("A part of the oldest run's id", "n-2-id", 1),

@@ -7,6 +7,7 @@ however many rows refer to them.
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from collections import defaultdict
@@ -31,6 +32,7 @@ RUNS_AT_ONCE = 2000
 """Other readers get their turn after so many runs."""
 MANY_TEXTS = 5000
 """A phrase in more texts than this is found sooner by reading the newest runs."""
+GLANCE_SECONDS = 0.2
 _FEW_TEXTS = 8
 _RUNS_READ_AT_ONCE = 100
 _ROWS_AT_ONCE = 200
@@ -76,6 +78,8 @@ class _Phrase:
     """It matches in any case. Its SQL is true of some stored JSON that does not match, but of all that does."""
 
     def __init__(self, text: str) -> None:
+        if not 0 < len(text) <= LONGEST_PHRASE:
+            raise ConfigError(f"Search for 1 to {LONGEST_PHRASE} characters, not {len(text):,}.")
         self.pattern = re.compile(re.escape(text), re.IGNORECASE)
         # The dotted capital I is the only letter whose small form is longer.
         small = text.replace("\u0130", "\u0131").lower()
@@ -86,6 +90,8 @@ class _Phrase:
         self.stored = re.sub(r"^(?:[ .,;}n]|\\.)+", "", stored)
         self.beginnings = [self.stored[: cut.start()] for cut in re.finditer(r"[ .,;}\\]", self.stored)]
         """Where a long text is cut inside the phrase, the part before the cut ends with one of these."""
+        self.cuts = {self.stored[len(part)] for part in self.beginnings}
+        """What follows that part then begins with one of these."""
 
     def in_text(self, tx: Transaction) -> _Sql:
         """True of a text that holds the phrase, or that ends where the phrase was cut. It reads the text once."""
@@ -119,7 +125,7 @@ class _Phrase:
 
 
 def _like(tx: Transaction, column: str, part: str, end: str = "%") -> _Sql:
-    # SQLite, and PostgreSQL in some locales, know the cases of ASCII alone.
+    # The database knows the cases of ASCII alone.
     cased = {letter for letter in part if not letter.isascii() and letter.upper() != letter}
     folded = sorted(letter for letter in cased if letter.upper().lower() == letter and letter != _SIGMA)[:8]
     values = []
@@ -128,7 +134,7 @@ def _like(tx: Transaction, column: str, part: str, end: str = "%") -> _Sql:
         values += [letter.upper(), letter]
     unknown = cased.difference(folded)
     escaped = "".join("_" if char in unknown else char for char in re.sub("([%_!])", r"!\1", part))
-    return f"{column} {tx.like} ? ESCAPE '!'", [*values, f"%{escaped}{end}"]
+    return f"{tx.caseless(column)} LIKE ? ESCAPE '!'", [*values, f"%{escaped}{end}"]
 
 
 def _joined(operator: str, *conditions: _Sql) -> _Sql:
@@ -143,12 +149,17 @@ async def runs_named(store: Store, run_id: str, *, scope: AnyScope = ..., limit:
     return [Hit(run, "id", None, ("", run_id, "")) for run in found]
 
 
+async def glance(store: Store, text: str, *, scope: AnyScope = ..., limit: int = 30) -> list[Hit]:
+    """The first of the hits that `search` gives, if they are in the newest runs. The store's size does not matter."""
+    reading = partial(_next_runs, _Phrase(text), None, scope, None, limit, seconds=GLANCE_SECONDS)
+    hits, _ = await store._read(reading)
+    return hits
+
+
 async def search(
     store: Store, text: str, *, scope: AnyScope = ..., before: int | None = None, limit: int = 30, seconds: float = 2
 ) -> tuple[list[Hit], int | None]:
     """The newest runs that hold the phrase, and the `before` with which to go on if older runs remain unsearched."""
-    if not 0 < len(text) <= LONGEST_PHRASE:
-        raise ConfigError(f"Search for 1 to {LONGEST_PHRASE} characters, not {len(text):,}.")
     phrase = _Phrase(text)
     holders = await store._read(lambda tx: _holders(tx, phrase))
     deadline = time.monotonic() + seconds
@@ -162,12 +173,16 @@ async def search(
 
 def _holders(tx: Transaction, phrase: _Phrase) -> set[int] | None:
     """The runs with a long text in which the phrase may begin, or None if that may be any run."""
+    whole, its_values = _like(tx, "data", phrase.stored)
     sql, values = phrase.in_text(tx)
-    found = {text_id for (text_id,) in tx.rows(f"SELECT id FROM texts WHERE {sql} LIMIT ?", *values, MANY_TEXTS + 1)}
-    if len(found) > MANY_TEXTS:
+    rows = tx.rows(f"SELECT id, {whole} FROM texts WHERE {sql} LIMIT ?", *its_values, *values, MANY_TEXTS + 1)
+    if len(rows) > MANY_TEXTS:
         return None
-    if found or phrase.beginnings:
-        _add_wholes(tx, phrase, found)
+    # A row is cut at commas and braces, so what follows a text there may be in the row and not in another text.
+    may_go_on_in_row = not phrase.cuts.isdisjoint(",}")
+    found = {text_id for text_id, has_it in rows if has_it or may_go_on_in_row}
+    if rows or phrase.beginnings:
+        _add_wholes(tx, phrase, found, {text_id for text_id, _ in rows} - found)
     if not found:
         return set()
     sql = "SELECT name, ids FROM holders WHERE name LIKE 'run %'"
@@ -178,26 +193,46 @@ def _holders(tx: Transaction, phrase: _Phrase) -> set[int] | None:
     return {int(name.split()[1]) for page in pages for name, ids in page if not found.isdisjoint(ids.split())}
 
 
-def _add_wholes(tx: Transaction, phrase: _Phrase, found: set[str]) -> None:
-    """Add the texts in which the phrase runs into a reference, and all that have a found text as a part."""
-    starts = "|".join(map(re.escape, phrase.beginnings))
-    runs_on = re.compile(f"(?:{starts}).{{1,2}}{texts.MARK}", re.IGNORECASE)
-    wholes = defaultdict(list)
+def _add_wholes(tx: Transaction, phrase: _Phrase, found: set[str], ending_so: set[str]) -> None:
+    """Add the texts in which the phrase runs into or out of a reference, and all that have a found text as a part.
+
+    The texts `ending_so` end as the phrase begins. Most are followed by another separator than the phrase has.
+    """
+    starts = "|".join(re.escape(phrase.stored[: len(part) + 1]) for part in phrase.beginnings)
+    runs_on = re.compile(f"(?:{starts}).?{texts.MARK}", re.IGNORECASE)
+    wholes, ended_by, continued = defaultdict(list), defaultdict(list), set()
     for page in tx.pages(f"SELECT id, data FROM texts WHERE data {_REFERS}"):
         for text_id, data in page:
             if starts and runs_on.search(data):
                 found.add(text_id)
-            for part in texts.parts_of(data):
+            for part, following in texts.parts_and_next(data):
                 wholes[part].append(text_id)
-    new = set(found)
+                if not following:
+                    ended_by[part].append(text_id)
+                elif following in phrase.cuts:
+                    continued.add(part)
+    found |= _with_wholes(ending_so, ended_by) & continued
+    found |= _with_wholes(found, wholes)
+
+
+def _with_wholes(parts: set[str], wholes: dict[str, list[str]]) -> set[str]:
+    found, new = set(parts), parts
     while new:
         new = {whole for part in new for whole in wholes.get(part, ())} - found
         found |= new
+    return found
 
 
 def _next_runs(
-    phrase: _Phrase, holders: set[int] | None, scope: AnyScope, before: int | None, limit: int, tx: Transaction
+    phrase: _Phrase,
+    holders: set[int] | None,
+    scope: AnyScope,
+    before: int | None,
+    limit: int,
+    tx: Transaction,
+    seconds: float = math.inf,
 ) -> tuple[list[Hit], int | None]:
+    deadline = time.monotonic() + seconds
     where = Filter(scope)
     if before is not None:
         where.add("r.run < ?", before)
@@ -214,7 +249,7 @@ def _next_runs(
         likely &= holders.union(_likely(tx, phrase, among, values))
     hits: list[Hit] = []
     for read, number in enumerate(sorted(likely, reverse=True)):
-        if len(hits) == limit or read == _RUNS_READ_AT_ONCE:
+        if len(hits) == limit or read == _RUNS_READ_AT_ONCE or time.monotonic() > deadline:
             return hits, number + 1
         for place, key, strings in _places(tx, phrase, number):
             if excerpt := phrase.excerpt(strings):

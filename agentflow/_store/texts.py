@@ -29,6 +29,7 @@ LONGEST_UNCUT = 4096
 MARK = "\x01"
 _REFERENCE = re.compile(f"{MARK}(.{{22}})")
 _LONG_STRING = re.compile(rb'"([^"]{%d,}+)' % SHORTEST_SHARED)
+_REFERENCE_AND_NEXT = re.compile(f"{MARK}(.{{22}})(?=(.?))")
 _FILE = re.compile(rf'"((?:data:[\w/+.-]+;base64,)?[A-Za-z0-9+/=]{{{SHORTEST_SHARED},}}+)"')
 _SMALLEST_GROUP, _USUAL_GROUP, _LARGEST_GROUP = 96, 256, 1024
 _LARGEST_TOP = 384
@@ -199,6 +200,11 @@ def keep_only(tx: Transaction, holder: Holder, rows: Iterable[str]) -> None:
 
 def parts_of(text: str) -> set[str]:
     return set(_REFERENCE.findall(text)) if MARK in text else set()
+
+
+def parts_and_next(text: str) -> list[tuple[str, str]]:
+    """Each part with the character that follows it, if one does."""
+    return _REFERENCE_AND_NEXT.findall(text)
 
 
 def _add_uses(tx: Transaction, uses: Counter[str], sign: int) -> None:

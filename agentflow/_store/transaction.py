@@ -35,8 +35,6 @@ class Transaction(ABC):
 
     keeping = ""
     """At the end of a SELECT, this keeps others from deleting its rows."""
-    like = "LIKE"
-    """The operator that matches a pattern in any case."""
 
     def __init__(self) -> None:
         self.moved: dict[int, int] = {}
@@ -84,6 +82,10 @@ class Transaction(ABC):
 
     def run_deferred(self) -> None:  # noqa: B027
         """For work that has to read what was deferred."""
+
+    def caseless(self, text: str) -> str:
+        """SQL for a text that a LIKE pattern in small letters matches in any case of its ASCII letters."""
+        return text
 
     def tail(self, column: str, size: int) -> str:
         """SQL for the end of a text, with at least its last `size` bytes. SQLite is slow to count characters."""

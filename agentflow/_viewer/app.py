@@ -111,9 +111,10 @@ class _Api:
         }
 
     async def run(self, request: Request) -> Any:
+        run_id, scope = self._named_run(request)
         after = _number(request, "after")
         wholes = {"whole_ledger": "ledger" in request.query_params, "whole_plan": "plan" in request.query_params}
-        progress = await reading.progress(self._store, *self._named_run(request), after, **wholes)
+        progress = await reading.progress(self._store, run_id, scope, after, **wholes)
         return progress | {"read_only": self._read_only}
 
     async def chat(self, request: Request) -> Any:

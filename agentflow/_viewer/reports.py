@@ -16,7 +16,7 @@ from .._store import LedgerLine, Store, reports, rows, runs, sessions
 from .._store.codec import chat_key, is_name
 from .._store.comparison import Change
 from .._store.reports import AnyScope, Filter
-from .._store.search import runs_named, search
+from .._store.search import glance, runs_named, search
 from .._store.transaction import Transaction
 from .._values.errors import RunNotFound
 from .._values.rows import StoredRow, row_prefix
@@ -43,7 +43,7 @@ class _Query(BaseModel):
 
 class _Search(_Query):
     q: str
-    by_id: bool = False
+    among: Literal["ids", "newest", "all"] = "all"
     before: int | None = Field(None, ge=0, le=_LARGEST)
 
 
@@ -94,8 +94,10 @@ class Reports:
     async def search(self, request: Request) -> Shape:
         query = self._query(request, _Search)
         scope = query.scope or ...
-        if query.by_id:
+        if query.among == "ids":
             hits, before = await runs_named(self._store, query.q, scope=scope), None
+        elif query.among == "newest":
+            hits, before = await glance(self._store, query.q, scope=scope), None
         else:
             hits, before = await search(self._store, query.q, scope=scope, before=query.before)
         found = await self._store._read(lambda tx: captions.of_runs(tx, [hit.run.cursor for hit in hits]))

@@ -6,7 +6,7 @@ import pytest
 
 import agentflow
 from agentflow._store import search as searching
-from agentflow._store.search import runs_named, search
+from agentflow._store.search import glance, runs_named, search
 from tests.support.lab import entry, tool_calls
 
 pytestmark = pytest.mark.anyio
@@ -87,7 +87,22 @@ async def test_runs_that_only_begin_like_the_phrase_are_not_read(lab, where, mon
         for number in (2, 3):
             phrase = f"hello, thank you for your order, which is number {number}"
             assert await found(store, phrase) == [(f"r{number}", "message", "0")]
+        await say(lab, store, "sentences", ". ".join(f"Number {number} is your order" for number in range(300)))
+        assert await found(store, "order zebra") == []
     assert len(read) == 2
+
+
+async def test_a_glance_gives_the_newest_hits_without_a_scan(lab, where, monkeypatch):
+    async with agentflow.Store(where) as store:
+        for number, word in enumerate(("zebra", "zebra", "horse", "zebra")):
+            await say(lab, store, f"r{number}", "pad " * 150 + word)
+        hits, _ = await search(store, "zebra")
+        monkeypatch.delattr(searching, "_holders")
+        monkeypatch.setattr(searching, "_RUNS_READ_AT_ONCE", 3)
+        monkeypatch.setattr(searching, "GLANCE_SECONDS", 600)
+        assert (await glance(store, "zebra"), len(hits)) == (hits[:2], 3)
+        monkeypatch.setattr(searching, "GLANCE_SECONDS", -1)
+        assert await glance(store, "zebra") == []
 
 
 async def test_a_phrase_is_found_across_each_cut_of_a_very_long_row(lab, where):

@@ -28,6 +28,7 @@ MODULES = {
     "_store.postgres.connection": ["OUTAGE_PATIENCE", "UNANSWERED_SECONDS", "REST_SECONDS"],
     "_store.postgres.locks": ["FROZEN_SECONDS"],
     "_store.postgres.session": ["SILENCE_SECONDS"],
+    "_store.search": ["GLANCE_SECONDS"],
     "_store.sessions": ["MOST_ROWS_READ"],
     "_store.sqlite": ["LOCK_PATIENCE", "UNCHECKED_SECONDS"],
     "_store.store": ["ERASING_PATIENCE", "_PRUNED_AT_ONCE"],

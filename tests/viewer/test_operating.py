@@ -387,7 +387,7 @@ async def narrow_screens(tab):
     for width in (390, 1024):
         await tab.resize(width)
         page = await tab.open(run="mixed", chat='"report"', tab="Cost")
-        await expect(page.get_by_text("Read these.")).to_be_in_viewport()
+        await expect(page.get_by_role("log").get_by_text("Read these.")).to_be_in_viewport()
         await tab.photograph(f"chat-{width}")
         await page.get_by_role("link", name="The whole run").click()
         await tab.photograph(f"run-{width}")

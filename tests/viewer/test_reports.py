@@ -104,8 +104,11 @@ async def test_the_data_equals_the_ledger_and_keeps_to_the_scope(lab, where, mon
         assert [(run["run"], run["calls"]) for run in dearest] == [("v2", 4), ("turn-2", 2), ("v1", 1), ("turn-1", 1)]
         [own] = (await get("spending", other))["dearest"]
         assert (own["scope"], own["caption"], own["usd"]) == ("globex", "A parcel for globex", pytest.approx(0.12))
-        assert [hit["run"]["scope"] for hit in (await get("search", other, q="parcel"))["hits"]] == ["globex"]
-        by_id = await get("search", other, q="v1", by_id=True)
+        set_limits(monkeypatch, GLANCE_SECONDS=600)
+        for among in ("all", "newest"):
+            hits = (await get("search", other, q="parcel", among=among))["hits"]
+            assert [hit["run"]["scope"] for hit in hits] == ["globex"]
+        by_id = await get("search", other, q="v1", among="ids")
         assert [hit["run"]["scope"] for hit in by_id["hits"]] == ["globex"]
         assert "no such file" in (await get("file", status=404, run="turn-1", scope="acme", said=9))["error"]
         assert "only the scope" in (await get("file", other, 404, run="turn-1", scope="acme", said=0))["error"]
@@ -232,7 +235,7 @@ async def an_open_session_grows_and_is_erased(lab, store, tab, phone):
     await guide.a_ask(["What is this?", agentflow.File(PNG)], **options)
     await expect(page.locator(".file img")).to_have_js_property("naturalWidth", 1)
 
-    await page.get_by_text("Hello.", exact=True).select_text()
+    await page.locator("main").get_by_text("Hello.", exact=True).select_text()
     for _ in range(2):
         await page.wait_for_event("requestfinished", lambda request: "/api/session" in request.url)
     assert (await page.evaluate("getSelection().toString()")).strip() == "Hello."
@@ -260,7 +263,7 @@ async def long_lists_are_paged_on_a_phone(lab, store, phone):
     await expect(page.locator(".runs")).to_be_hidden()
     await button(page, "Runs").click()
     await button(page, "Older").click()
-    await page.locator(".runs a", has_text="sums").click()
+    await page.locator(".runs strong", has_text="sums").click()
     await expect(page.locator(".runs")).to_be_hidden()
     await expect(page.locator(".tally")).to_have_text("1 failed row")
     await link(page, "Show the failed rows").click()
@@ -294,6 +297,7 @@ async def search(page):
     await expect(page.get_by_role("log")).to_contain_text("Which order?")
     await page.go_back()
     await expect(box).to_have_value("MY PARCEL")
+    await expect(page.locator(".report-body")).to_have_attribute("aria-busy", "false")
     await expect(page.locator(".hits mark")).to_have_text(["my parcel", "My parcel", "My parcel"])
 
 

@@ -81,8 +81,6 @@ def _key(name: str) -> int:
 class LockingTransaction(Transaction):
     """Statements wait, in order, until the work needs an answer or commits. They then share one round trip."""
 
-    like = "ILIKE"
-
     def __init__(self, session: Session, locks: Locks | None) -> None:
         """A transaction without `locks` only reads."""
         super().__init__()
@@ -192,8 +190,13 @@ class LockingTransaction(Transaction):
             yield rows
         self.execute("CLOSE pages")
 
+    def caseless(self, text: str) -> str:
+        """In a locale other than C, ILIKE takes three times as long."""
+        return f'lower({text} COLLATE "C")'
+
     def tail(self, column: str, size: int) -> str:
-        return f"right({column}, {size})"
+        """Counting its characters for `right` takes longer than matching all of it."""
+        return column
 
     def new_run_number(self) -> int:
         return int(self.value("SELECT nextval('run_numbers')"))

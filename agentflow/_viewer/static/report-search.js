@@ -19,15 +19,19 @@ export const search = {
   },
 
   /**
-   * A run with exactly this id comes first, and at once. For the rest, the server searches for a short time in each
-   * request, so that a search ends when its reader leaves.
+   * A run with exactly this id comes first, and at once, and then those among the newest. For the rest, the server
+   * searches for a short time in each request, so that a search ends when its reader leaves.
    */
   async load({ q, scope, before }, drawEarly) {
     if (!q) return null;
-    const { hits: named } = await request("search", { q, scope, by_id: true });
+    const { hits: named } = await request("search", { q, scope, among: "ids" });
     const first = before ? [] : named;
     drawEarly({ hits: first, isSearching: true });
     const isNew = ({ run }) => !named.some((one) => one.run.cursor === run.cursor);
+    if (!before) {
+      const { hits: newest } = await request("search", { q, scope, among: "newest" });
+      drawEarly({ hits: [...first, ...newest.filter(isNew)], isSearching: true });
+    }
     let hits;
     do ({ hits, before } = await request("search", { q, scope, before }));
     while (!hits.some(isNew) && before !== null && reportQuery().q === q);
