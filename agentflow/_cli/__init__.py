@@ -16,7 +16,7 @@ from . import output, stores
 from .exits import Exit, report
 
 _COMMANDS = {
-    "run": (".run", "run a file's queue, and store it"),
+    "run": (".run", "run a file's flow or queue, and store it"),
     "exec": (".exec", "run an unchanged AutoGen script as one stored run"),
     "batch": (".batch", "run a flow for each row of a CSV or JSON Lines file"),
     "plan": (".plan", "check a queue and draw its graph, with no model call"),
@@ -70,7 +70,9 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     """Only the chosen command's module is imported."""
-    parser = _Parser(prog="agentflow", description="Run queues of agent chats, and read them back.", allow_abbrev=False)
+    parser = _Parser(
+        prog="agentflow", description="Run flows and queues of agent chats, and read them back.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"agentflow {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True, title="commands")
     for name, (location, purpose) in _COMMANDS.items():

@@ -75,7 +75,7 @@ def facts(stored: StoredRun) -> dict[str, str]:
     known = {
         "started": output.local_time(stored.created_at),
         "source": stored.spec.source,
-        "flow": stored.flow,
+        "flow": stored.flow or stored.spec.function,
         "scope": stored.scope,
         "session": stored.session,
         "inputs": json.dumps(stored.spec.inputs, ensure_ascii=False) if stored.spec.inputs else None,

@@ -1,5 +1,6 @@
 import json
 
+import agentflow
 from tests.support.python import run_python
 
 
@@ -37,3 +38,12 @@ queue = [chat | {"chat_id": "plan"}, chat | each]
     steps = {chat["chat_id"]: chat["step"] for chat in cli("plan", "--run", "r", "--json").json["chats"]}
     assert steps == {"plan": 1, "read": 3, "read/0": 2, "read/1": 2}
     assert "either" in cli("plan", code=2).err
+
+
+def test_show_names_the_flow_that_a_program_ran(cli):
+    @agentflow.flow
+    def digest() -> int:
+        return 1
+
+    digest.run(store="runs.db", run_id="r")
+    assert "flow digest" in " ".join(cli("show", "r", "--store", "runs.db").out.split())
