@@ -30,7 +30,7 @@ from .._tools.arguments import parse_arguments
 from .._tools.files import WithFiles
 from .._tools.schemas import ToolContext
 from .._tools.tool import Tool, ToolCall, options_of
-from .._values.approvals import NOT_RUN
+from .._values.approvals import NOT_APPROVED, NOT_RUN
 from .._values.calls import FunctionCall, wrapped
 from .._values.errors import CONTROL_ERRORS
 from .._values.events import ToolEnded, ToolStarted
@@ -328,7 +328,7 @@ async def _refusal(agent: Participant, tool: Tool | None, request: dict[str, Any
     answer = await refusal_of(agent, name, shown, inputs)
     if answer is None:
         return None
-    return {"error": f"Error: this call was not approved, so it did not run. The answer was: {answer}"}
+    return {"error": f"{NOT_APPROVED} The answer was: {answer}"}
 
 
 async def _verdict(tool: Tool, predicate: Callable[..., Any], arguments: Any, step: Step) -> bool | Result:

@@ -7,6 +7,7 @@ import re
 from .errors import ConfigError
 
 HOW_TO_ANSWER = "Answer 'yes' to allow the call exactly as it is, or 'no', which a reason may follow."
+NOT_APPROVED = "Error: this call was not approved, so it did not run."
 NOT_RUN = "The turn stopped while it waited for an approval, so this call did not run."
 """A call's result in a session's turn, until the run goes on."""
 

@@ -14,10 +14,14 @@ from .._queue.options import LONGEST_NAME
 from .._store import RunSummary, StoredChat, StoredRun
 from .._store.codec import dumps
 from .._values import errors
-from .._values.events import ChatEnded, Event, Question, Retry, RunEnded
+from .._values.approvals import NOT_APPROVED
+from .._values.events import ChatEnded, Event, MessageSent, Question, QuestionAsked, Retry, RunEnded, ToolEnded
+from .._values.messages import Message
 from .._values.results import ChatId, ChatResult, RunStatus
 from .._values.usage import paid_usd
 
+TOOL_FAILED = "The tool failed."
+"""An exception's own text is for the model and the store."""
 _OWN_WORDS = ("BudgetExceeded", "ChatTimeout", "InputUnavailable", "MissingInput", "RunCancelled")
 """The messages of these errors hold only our words and the run's own names and figures."""
 _LINE_BREAKS = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
@@ -95,6 +99,7 @@ def info_of(run: RunSummary) -> RunInfo:
 
 def detail_of(run: StoredRun, questions: list[Question]) -> RunDetail:
     chats = [_chat_info(chat, run.results.get(chat_id)) for chat_id, chat in run.chats.items()]
+    questions = list(map(_public_question, questions))
     return RunDetail.model_construct(
         **dict(info_of(run)), inputs=run.spec.inputs, value=run.value, chats=chats, questions=questions
     )
@@ -106,7 +111,7 @@ def _chat_info(chat: StoredChat, result: ChatResult | None) -> ChatInfo:
         prerequisites=list(chat.prerequisites),
         status=chat.status,
         stop_reason=result and result.stop_reason,
-        summary=result and result.summary,
+        summary=result and _public_summary(result),
         output=result and result.output,
         usd=paid_usd(chat.cost),
         unpriced_calls=chat.unpriced_calls,
@@ -125,7 +130,39 @@ def public_error(description: str | None) -> str | None:
     return f"{name if name.isidentifier() else 'Error'}: {meaning}"
 
 
+def public_message(message: Message) -> Message:
+    """A message does not say whether its tool failed, but the text of every failure begins alike."""
+    content, is_a_result = message.get("content"), message.get("role") in ("tool", "function")
+    if results := message.get("tool_responses"):
+        shown = list(map(public_message, results))
+        if shown != results and is_a_result:
+            content = "\n\n".join(str(result.get("content")) for result in shown)
+        return message | {"content": content, "tool_responses": shown}
+    if is_a_result and isinstance(content, str) and content.startswith("Error: "):
+        return message if content.startswith(NOT_APPROVED) else message | {"content": TOOL_FAILED}
+    return message
+
+
+def _public_question(question: Question) -> Question:
+    return question.model_copy(update={"messages": list(map(public_message, question.messages))})
+
+
+def _public_summary(result: ChatResult) -> Any:
+    """A chat may end with a tool's result."""
+    for last in result.chat_history[-1:]:
+        if isinstance(result.summary, str) and result.summary.strip() == str(last.get("content")).strip():
+            shown = public_message(last)
+            return result.summary if shown == last else shown["content"]
+    return result.summary
+
+
 def public_event(event: Event) -> Event:
+    if type(event) is MessageSent and (message := public_message(event.message)) is not event.message:
+        return event.model_copy(update={"message": message})
+    if type(event) is QuestionAsked:
+        return event.model_copy(update={"question": _public_question(event.question)})
+    if type(event) is ToolEnded and not event.ok:
+        return event.model_copy(update={"result": TOOL_FAILED})
     if type(event) is Retry:
         return event.model_copy(update={"error": "The model call failed, and is tried again."})
     if (type(event) is RunEnded or type(event) is ChatEnded) and event.error:

@@ -18,7 +18,8 @@ from .._values.errors import ConfigError
 from .._values.events import CallCost, Question
 from .._values.files import content_of, file_from
 from .._values.messages import Message, text_of
-from ._turn import TOOL_FAILED, ToolCall, Writer
+from ._bodies import TOOL_FAILED, public_message
+from ._turn import ToolCall, Writer
 
 Content = str | list[Any]
 Parts = list[dict[str, Any]]
@@ -317,7 +318,7 @@ class AgUiWriter(Writer):
 
 def _asked(question: Question) -> str:
     """A question's `prompt` is worded for a keyboard."""
-    return text_of(question.messages[-1].get("content")) if question.messages else question.prompt
+    return text_of(public_message(question.messages[-1]).get("content")) if question.messages else question.prompt
 
 
 # The Vercel AI SDK's UI message stream

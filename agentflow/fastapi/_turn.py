@@ -18,9 +18,6 @@ from .._values.records import FLOW_ID
 from .._values.results import ChatId, ChatResult
 from ._bodies import public_error
 
-TOOL_FAILED = "The tool failed."
-"""An exception's own text is for the model and the log."""
-
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:

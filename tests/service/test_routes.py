@@ -19,7 +19,7 @@ from agentflow.fastapi import NO_SCOPE, EventStream, router
 from tests.runtime.test_behaviour import approval, chain, payment, single
 from tests.service.sse import events_in
 from tests.store.runs import saying, sql
-from tests.support.lab import CALL_COST, entry, eventually
+from tests.support.lab import CALL_COST, entry, eventually, tool_calls
 
 pytestmark = pytest.mark.anyio
 
@@ -439,3 +439,27 @@ async def test_neither_a_refusal_nor_its_log_holds_a_key(caplog, kind):
     assert response.status_code in (422, 500)
     assert "api_key=[hidden]" in response.text + caplog.text
     assert secret not in response.text + caplog.text
+
+
+async def test_a_tools_error_is_for_the_model_alone(lab):
+    def look(shelf: int) -> str:
+        """Look."""
+        if shelf:
+            raise OSError("/srv/secret")
+        return "found"
+
+    calls = tool_calls(("look", {"shelf": 0}), ("look", {"shelf": 1}))
+    boss, user = lab.plain("boss", human_input_mode="ALWAYS"), lab.plain("user")
+    clerk = lab.plain("clerk")
+    for agent in (user, clerk):
+        agent.register_for_execution()(look)
+    bot = lab.bot("bot", calls, calls, is_termination_msg=lambda _: len(lab.requests["bot"]) == 2)
+    queue = [entry(user, bot, max_turns=3), entry(boss, clerk, calls, max_turns=2)]
+    async with serving({"shop": [keys | {"chat_id": number} for number, keys in enumerate(queue)]}) as client:
+        await start(client, "shop")
+        question = await question_of(client)
+        await client.post("/runs/r/answers", json={"question_id": question["id"], "answer": "exit"})
+        events, detail = await ended(client), (await client.get("/runs/r")).json()
+    assert "secret" not in json.dumps([question, events, detail]) and "/srv/secret" in json.dumps(lab.requests["bot"])
+    assert [event["result"] for event in events if event["type"] == "tool_ended"] == ["found", "The tool failed."] * 3
+    assert question["messages"][-1]["content"] == detail["chats"][0]["summary"] == "found\n\nThe tool failed."
