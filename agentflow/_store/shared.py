@@ -88,6 +88,18 @@ async def idle(store: Store, engine: str, seconds: float) -> list[Key]:
     return await store._read(idle)
 
 
+async def number_of(store: Store, run_id: str, scope: str | None) -> int | None:
+    run = await store._read(lambda tx: runs.find(tx, run_id, scope))
+    return None if run is None else run.number
+
+
+async def scope_of(store: Store, run_id: str, number: int) -> str | None:
+    """If the run has been deleted, this is no name, and so the scope of no run."""
+    sql = "SELECT scope FROM runs WHERE run = ? AND run_id = ?"
+    scope: str | None = await store._read(lambda tx: tx.value(sql, number, run_id))
+    return "\0" if scope is None else scope or None
+
+
 async def cursor(store: Store, run_id: str, scope: str | None, engine: str) -> Cursor | None:
     """Where the run stands. None unless it has begun on this engine, and neither waits nor has ended."""
 

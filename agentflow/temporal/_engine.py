@@ -18,7 +18,7 @@ from .._replay.journal import digest
 from .._run.execute import Job
 from .._runtime.engine import Setup
 from .._runtime.runtime import check_seconds
-from .._store import control
+from .._store import control, shared
 from .._values.errors import ConfigError, StoreError
 from .._values.records import RunSpec
 from . import _payloads as payloads
@@ -118,7 +118,7 @@ class Temporal:
     async def _wake(self, run_id: str, scope: str | None) -> None:
         try:
             await self._nudge(run_id, scope, wake=True)
-        except TemporalUnavailable as error:
+        except StoreError as error:
             logger.warning("%s", error)
 
     async def _cancel(self, run_id: str, scope: str | None) -> None:
@@ -130,9 +130,12 @@ class Temporal:
 
     async def _ensure_workflow(self, run_id: str, scope: str | None, *, wake: bool) -> None:
         """A run has one workflow at most, and one that finds nothing to do ends at once."""
+        number = await shared.number_of(self._setup.store, run_id, scope)
+        if number is None:
+            return
         await self._client.start_workflow(
             payloads.WORKFLOW,
-            payloads.Start(run_id, scope, self._heartbeat_timeout),
+            payloads.Start(run_id, number, self._heartbeat_timeout),
             id=self._workflow_id(run_id, scope),
             task_queue=self._task_queue,
             task_timeout=TASK_TIMEOUT,
@@ -143,7 +146,7 @@ class Temporal:
     def _workflow_id(self, run_id: str, scope: str | None) -> str:
         return f"agentflow-{run_id[:64]}-{digest([self._task_queue, scope, run_id])}"
 
-    async def _report(self, attempt: payloads.AttemptId, report: payloads.Report) -> None:
+    async def _report(self, attempt: shared.StoredAttempt, report: payloads.Report) -> None:
         async with self._reaching("The report is sent again."):
             workflow = self._client.get_workflow_handle(self._workflow_id(attempt.run_id, attempt.scope))
             await workflow.signal(payloads.REPORT, report)

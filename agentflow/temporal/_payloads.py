@@ -27,7 +27,8 @@ ChatState = Outcome | Literal["waiting", "at_work"]
 @dataclass(frozen=True)
 class AttemptId:
     run_id: str
-    scope: str | None
+    number: int
+    """The run's, in the store. It stands for the scope, which may name a person and must be erasable."""
     token: str
     """The same through continue-as-new, and new for each resume or wake."""
     since: int = 0
@@ -53,7 +54,7 @@ class Board:
 @dataclass(frozen=True)
 class Start:
     run_id: str
-    scope: str | None
+    number: int
     heartbeat_timeout: float
     board: Board | None = None
 

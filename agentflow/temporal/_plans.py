@@ -126,7 +126,9 @@ class Plans:
                 del self._kept[token]
 
     async def _build(self, attempt: AttemptId) -> Planned:
-        spec, flows = await control.spec(self._setup.store, attempt.run_id, attempt.scope), self._setup.flows
+        store, flows = self._setup.store, self._setup.flows
+        scope = await shared.scope_of(store, attempt.run_id, attempt.number)
+        spec = await control.spec(store, attempt.run_id, scope)
         if spec.flow not in flows.names:
             raise ConfigError(
                 f"A worker has no flow {spec.flow!r}; it has: {', '.join(flows.names) or 'none'}. "

@@ -23,6 +23,7 @@ from .._queue.scheduler import Scheduler, Suspended, outcome_of
 from .._replay.errors import described, error_from
 from .._run.execute import Execution, pass_for
 from .._runtime.engine import Setup
+from .._runtime.relay import Source
 from .._state.history import Private
 from .._state.limiter import Limiter
 from .._state.run import Host, Run
@@ -79,8 +80,7 @@ class Shares:
 
     def stop(self, key: shared.Key, error: str, as_of: int) -> None:
         for work in self._at_work:
-            attempt = work.share.attempt
-            if (attempt.run_id, attempt.scope) == key and attempt.since <= as_of:
+            if work.key == key and work.share.attempt.since <= as_of:
                 work.stop(error_from(error))
 
     def drain(self) -> None:
@@ -104,13 +104,14 @@ class _Work:
         self.shares, self.share = shares, share
         self.chains = payloads.unpack_chains(share.chains)
         self.slots = shares.slots.take(len(self.chains))
-        self.attempt = in_store(shares.setup.store, share.attempt)
-        self._source = shares.setup.relay.source((share.attempt.run_id, share.attempt.scope), has_own_channel=False)
-        self.host = Host("", self._source.put, shares.setup.question_timeout)
+        self.key: shared.Key | None = None
+        """It is known once the store has been asked, as is `attempt`."""
+        self.host = Host("", lambda event: self._source.put(event), shares.setup.question_timeout)
         self.scope = anyio.CancelScope()
         self.unreported: list[Ending] = []
         self.is_stopped = False
         """The store says that the run is to end."""
+        self._source: Source
         self._run: Run | None = None
         self._winding_down: asyncio.Task[None] | None = None
 
@@ -143,6 +144,7 @@ class _Work:
 
     async def run(self) -> None:
         with self.scope:
+            await self._find_the_run()
             planned = await self._planned()
             if planned is None:
                 return
@@ -150,6 +152,9 @@ class _Work:
             if log is None:
                 return
             self.host.flow = planned.stored.flow or ""
+            self._source = self.shares.setup.relay.source(
+                (self.attempt.run_id, self.attempt.scope), has_own_channel=False
+            )
             self._run = run = Run(planned.job.options, Console(), self.host)
             try:
                 await _ShareExecution(self, run, planned, log).make()
@@ -161,6 +166,14 @@ class _Work:
             finally:
                 run.ended = True
                 self._source.close()
+
+    async def _find_the_run(self) -> None:
+        while self.key is None:
+            try:
+                self.attempt = await in_store(self.shares.setup.store, self.share.attempt)
+                self.key = (self.attempt.run_id, self.attempt.scope)
+            except StoreError:
+                await anyio.sleep(POLL_SECONDS)
 
     async def _planned(self) -> Planned | None:
         while True:
@@ -315,7 +328,7 @@ class _ShareExecution(Execution):
             if self._ended:
                 await self._confirm(self._let_go)
             with suppress(TemporalUnavailable):
-                await work.shares.engine._report(work.share.attempt, work.report())
+                await work.shares.engine._report(work.attempt, work.report())
                 work.unreported = []
 
     async def _let_go(self) -> None:

@@ -30,8 +30,9 @@ MOST_AT_ONCE = 1000
 logger = logging.getLogger("agentflow")
 
 
-def in_store(store: Store, attempt: AttemptId) -> shared.StoredAttempt:
-    return shared.StoredAttempt(store, attempt.run_id, attempt.scope, attempt.since)
+async def in_store(store: Store, attempt: AttemptId) -> shared.StoredAttempt:
+    scope = await shared.scope_of(store, attempt.run_id, attempt.number)
+    return shared.StoredAttempt(store, attempt.run_id, scope, attempt.since)
 
 
 def _status_after(error: str) -> RunStatus:
@@ -57,7 +58,8 @@ class Steps:
     async def begin(self, attempt: AttemptId) -> Board | None:
         """None if the run has nothing to do."""
         with retried_in_silence(attempt):
-            where = (self._store, attempt.run_id, attempt.scope)
+            scope = (await in_store(self._store, attempt)).scope
+            where = (self._store, attempt.run_id, scope)
             try:
                 before = await control.state(*where)
             except RunNotFound:
@@ -66,7 +68,7 @@ class Steps:
             if before.engine != self._mark or before.status in ENDED:
                 return None
             try:
-                return await self._board(attempt, before)
+                return await self._board(attempt, scope, before)
             except StoreError:
                 raise
             except Exception as error:
@@ -74,7 +76,7 @@ class Steps:
         await self.finish(replace(attempt, since=before.last_seq), is_complete=False)  # It may have been stopping.
         return None
 
-    async def _board(self, attempt: AttemptId, before: control.State) -> Board | None:
+    async def _board(self, attempt: AttemptId, scope: str | None, before: control.State) -> Board | None:
         planned = await self._plans.of(attempt)
         options, graph = planned.job.options, payloads.pack_graph(planned.own)
         if planned.difference is not None:
@@ -83,7 +85,7 @@ class Steps:
                 raise planned.changed()
         with suppress(RunBusy):  # The run is not due, or has begun in a workflow that was lost.
             await hand_over(self._store, options, planned.plan, planned.own, self._mark)
-        cursor = await shared.cursor(self._store, attempt.run_id, attempt.scope, self._mark)
+        cursor = await shared.cursor(self._store, attempt.run_id, scope, self._mark)
         if cursor is None:
             return None
         attempt = replace(attempt, since=cursor.seq)
@@ -91,7 +93,7 @@ class Steps:
         # A resumed or changed run replays its finished chats, to find what differs from their record.
         # In store format 1, a session was saved only when its run ended, so finished chats may have a turn to add.
         if not (before.is_queued or planned.difference or options.on_change == "rerun" or options.session):
-            outcomes = await control.outcomes(self._store, attempt.run_id, attempt.scope)
+            outcomes = await control.outcomes(self._store, attempt.run_id, scope)
             ids = planned.plan.graph.ids
             done = [chat for chat, chat_id in enumerate(ids) if outcomes.get(chat_id, ("",))[0] == "done"]
         limit = min(options.max_concurrency or MOST_CHATS_BY_DEFAULT, MOST_AT_ONCE)
@@ -100,13 +102,14 @@ class Steps:
     @activity.defn(name=payloads.NEWS)
     async def news(self, attempt: AttemptId, cursor: tuple[int, float], park: bool) -> News | None:
         with retried_in_silence(attempt):
-            found = await in_store(self._store, attempt).news(shared.Cursor(*cursor), park=park)
+            stored = await in_store(self._store, attempt)
+            found = await stored.news(shared.Cursor(*cursor), park=park)
             if found is None:
                 return None
             answered = set(found[0])
             if not answered:
                 return News([], found[1])
-            spec = await control.spec(self._store, attempt.run_id, attempt.scope)
+            spec = await control.spec(self._store, attempt.run_id, stored.scope)
             if spec.mode == "flow":
                 return News([0], found[1])
             if spec.mode == "batch" and spec.inputs:
@@ -124,5 +127,6 @@ class Steps:
     @activity.defn(name=payloads.FINISH)
     async def finish(self, attempt: AttemptId, is_complete: bool) -> None:
         with retried_in_silence(attempt):
-            await in_store(self._store, attempt).finish(_status_after, is_complete=is_complete)
+            stored = await in_store(self._store, attempt)
+            await stored.finish(_status_after, is_complete=is_complete)
             self._plans.forget(attempt)

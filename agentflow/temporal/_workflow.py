@@ -71,7 +71,7 @@ class RunWorkflow:
 
     @workflow.run
     async def run(self, start: Start) -> None:
-        attempt = AttemptId(start.run_id, start.scope, workflow.info().first_execution_run_id)
+        attempt = AttemptId(start.run_id, start.number, workflow.info().first_execution_run_id)
         board = start.board or await _in_store(payloads.BEGIN, attempt, returning=Board | None)
         if board is None:
             return
