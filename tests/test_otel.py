@@ -15,6 +15,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import agentflow
 from agentflow import otel
+from tests.models.calling import error
+from tests.models.vendors import Vendor
 from tests.support.lab import CALL_COST, entry, eventually, tool_calls
 
 pytestmark = pytest.mark.anyio
@@ -341,3 +343,21 @@ async def test_chats_that_are_made_at_run_time_have_spans(lab, spans):
     item = ("invoke_agent reader", [("chat reader", [])])
     assert chats == [("invoke_agent planner", [("chat planner", [])]), ("invoke_agent reader", []), item, item]
     assert spans.statuses("invoke_agent") == ["done"] * 4
+
+
+@pytest.mark.parametrize("trim", [True, "summarize", "after a refusal"])
+async def test_each_span_of_a_trimmed_history_has_what_was_sent(lab, spans, trim):
+    otel.instrument(spans.provider, content=True)
+    events, words = [], "word " * 50
+    with Vendor("openai") as vendor:
+        vendor.otherwise = lambda seen: error(400, "prompt is too long") if len(seen.text) > 4000 else "fits"
+        window = {"trim": True} if trim == "after a refusal" else {"trim": trim, "context_window": 1000}
+        bot = lab.plain("bot", llm_config=vendor.config(**window))
+        for number in range(16):
+            await bot.a_ask(f"{number} {words}", store="runs.db", session="s", on_event=events.append)
+    shown = [json.loads(span.attributes["gen_ai.input.messages"]) for span in spans.named("chat")]
+    sent = [seen.body["messages"] for seen in vendor.seen if len(seen.text) <= 4000]
+    texts = [[message["parts"][0]["content"] for message in messages] for messages in shown]
+    assert texts == [[message["content"] for message in messages] for messages in sent]
+    last = [event for event in events if event.type == "trimmed"][-1]
+    assert len(sent[-1]) == 32 - last.dropped - last.summarized + (trim == "summarize") < 32

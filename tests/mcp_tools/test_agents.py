@@ -7,6 +7,7 @@ import agentflow
 from agentflow import ConfigError
 from agentflow.mcp import connect
 from agentflow.testing import ScriptedModel, http_error, tool_call
+from tests.models.vendors import NATIVE_APIS, Said, Vendor
 from tests.runtime.test_behaviour import parked
 from tests.support.lab import contents, entry, eventually, tool_calls
 
@@ -154,3 +155,17 @@ async def test_a_key_in_a_servers_error_does_not_reach_the_model(lab, command):
         server.register(caller=bot, executor=user)
         [error] = results((await agentflow.a_initiate_chats([entry(user, bot, max_turns=2)]))[0])
     assert "key=[hidden]" in error and "wk-0123" not in error
+
+
+@pytest.mark.parametrize("name", NATIVE_APIS)
+async def test_a_servers_files_reach_each_api_as_files(lab, command, name):
+    with Vendor(name, Said("", [("picture", {}), ("picture", {"is_leaflet": True})])) as vendor:
+        user, bot = lab.plain("user"), lab.plain("bot", llm_config=vendor.config())
+        async with connect(command) as server:
+            server.register(caller=bot, executor=user)
+            await agentflow.a_initiate_chats([entry(user, bot, max_turns=2)])
+    text, takes_sound = vendor.seen[1].text, name in ("openai", "google")
+    assert "[image 1]" in text and "[file 1]\\n[sound 2]" in text
+    assert ("cannot be shown all" not in text) == takes_sound
+    counts = [text.count(data) for data in ("bm90IHJlYWxseQ==", "JVBERi0xLjQ=", "YSBqaW5nbGU=")]
+    assert counts == [1, 1, takes_sound]

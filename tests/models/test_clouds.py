@@ -20,8 +20,9 @@ from botocore.credentials import Credentials
 from botocore.validate import validate_parameters
 from pydantic import create_model
 
-from agentflow import ConfigError, ModelAccessDenied, ModelUnavailable
+from agentflow import AgentflowError, ConfigError, ConversableAgent, File, ModelAccessDenied, ModelUnavailable
 from tests.models.calling import ADD, HI, Watcher, ask, ask_twice, attempts, error, request_for
+from tests.models.test_files import PDF, PNG, WAV, encoded
 from tests.models.vendors import Vendor
 
 pytestmark = pytest.mark.anyio
@@ -225,3 +226,23 @@ async def test_a_key_function_that_fails_costs_nothing_and_moves_on():
     with Vendor("openai") as vendor:
         reply = await ask([vendor.config(api_key=locked), vendor.config()], store="runs.db")
     assert (reply.config_index, await attempts()) == (1, ["failed", "paid"])
+
+
+async def test_files_in_messages_and_results_are_blocks_on_bedrock(cloud):
+    files = [File(PNG), File(PDF), File(WAV)]
+
+    def add(a: int) -> list:
+        """Add."""
+        return files
+
+    config = cloud.config | AWS | {"api_type": "bedrock", "model": CLAUDE}
+    with pytest.raises(AgentflowError, match="no answer in 1 rounds"):
+        await ConversableAgent("bot", llm_config=config, functions=[add]).a_ask(["Look.", *files], max_tool_rounds=1)
+    body = json.loads(cloud.seen[-1].body)
+    shape = botocore.session.Session().get_service_model("bedrock-runtime").operation_model("Converse").input_shape
+    validate_parameters(body | {"modelId": CLAUDE}, shape)
+    blocks = [part for message in body["messages"] for block in message["content"] for part in block.items()]
+    sent = [(kind, block["format"], block["source"]["bytes"]) for kind, block in blocks if "source" in block]
+    wanted = [("image", "png", encoded(PNG)), ("document", "pdf", encoded(PDF)), ("audio", "wav", encoded(WAV))]
+    assert sent == wanted * 2
+    assert [message["role"] for message in body["messages"]] == ["user", "assistant", "user"]

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 import agentflow
 from agentflow import Budget, ConfigError, ConversableAgent, File, Runtime, Store, a_initiate_chats
-from tests.models.vendors import NATIVE_APIS, Said, Vendor
+from tests.models.vendors import ALL, NATIVE_APIS, Said, Vendor
 from tests.support.lab import entry, tool_calls
 
 LARGEST_FILE = 20_000_000
@@ -93,7 +93,7 @@ def test_a_file_past_the_limit_is_refused_before_it_is_read():
             File(source)
 
 
-@pytest.mark.parametrize("name", NATIVE_APIS)
+@pytest.mark.parametrize("name", ALL)
 async def test_files_reach_each_api_and_are_stored_once(name):
     message = ["Compare.", File(PNG), File(PDF)]
     with Vendor(name, Said("", [("look", {})]), "Same.", "Yes.") as vendor:
@@ -130,6 +130,13 @@ async def test_a_url_is_left_to_the_provider(name):
     with Vendor(name) as vendor:
         await agent_of(vendor).a_ask(["What?", File("https://files.invalid/7", media_type="application/pdf")])
     assert '"https://files.invalid/7"' in vendor.seen[0].text
+
+
+@pytest.mark.parametrize("name", ["openai", "google"])
+async def test_sound_reaches_the_apis_that_take_it(name):
+    with Vendor(name, Said("", [("look", {})])) as vendor:
+        await agent_of(vendor, functions=[giving(File(WAV))]).a_ask(["Compare.", File(WAV)])
+    assert [seen.text.count(encoded(WAV)) for seen in vendor.seen] == [1, 2]
 
 
 async def test_a_model_is_told_of_a_tools_file_that_it_cannot_take():

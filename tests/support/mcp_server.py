@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import anyio
-from mcp.server.mcpserver import Context, Image, MCPServer
+from mcp.server.mcpserver import Audio, Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import BlobResourceContents, EmbeddedResource
 
 server = MCPServer("shop", log_level="CRITICAL")
 arrived = []
@@ -26,7 +27,10 @@ def refuse(why: str = "out of stock") -> str:
 
 
 @server.tool()
-def picture() -> Image:
+def picture(is_leaflet: bool = False):
+    if is_leaflet:
+        pdf = BlobResourceContents(uri="shop://leaflet", mime_type="application/pdf", blob="JVBERi0xLjQ=")
+        return [EmbeddedResource(resource=pdf), Audio(data=b"a jingle", format="wav")]
     return Image(data=b"not really", format="png")
 
 
