@@ -117,6 +117,8 @@ async def no_card_moves(runtime, tab, other, paid):
     page = await tab.open(inbox="")
     upper, lower = page.locator("article.card").nth(0), page.locator("article.card").nth(1)
     await expect(button(lower, "Approve")).to_be_enabled()
+    widths = "age => ['just now', '59 min ago'].map(text => (age.textContent = text) && age.offsetWidth)"
+    assert len(set(await upper.locator(".age").evaluate(widths))) == 1
     await button(upper, "Approve").hover()
     place, pointer = await lower.bounding_box(), await button(upper, "Approve").bounding_box()
 
@@ -272,6 +274,8 @@ async def test_three_clicks_tell_why_an_answer_was_slow_dear_or_wrong(lab):
         await tab.open(report="spending")
         dearest = page.get_by_role("table", name="Dearest runs")
         await expect(dearest.locator("tbody tr")).to_contain_text(["batteries3330$1.4400", "parcel?1110$0.1200"])
+        await tab.resize(390)
+        await expect(dearest.get_by_role("columnheader", name="Calls")).to_have_css("white-space", "nowrap")
         await dearest.get_by_role("link").first.click()
         await page.get_by_role("link", name="The flow's value").click()
         await expect(page.locator(".flow .prose")).to_be_in_viewport()

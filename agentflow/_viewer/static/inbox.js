@@ -85,7 +85,7 @@ function createEntry(question, readOnly) {
   const isOpen = question.kind !== "approval" && !question.calls.length;
   const element = h(
     "article.card",
-    h("header", link, h("span.muted.clip", flow), scope && h("span.tag.clip", scope), h("span.age")),
+    h("header", link, flow && h("small.clip", `Flow ${flow}`), scope && h("span.tag.clip", scope), h("span.age")),
     messages.length > 0 && h("details.context", { open: isOpen }, h("summary", "What led to it"), earlier),
     card.element,
   );
