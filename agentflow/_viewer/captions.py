@@ -53,9 +53,15 @@ def of_chats(tx: Transaction, run: runs.Run, after: int, last: int) -> list[tupl
 def _beginnings(tx: Transaction, rows: Sequence[Row]) -> dict[Any, shapes.Shape]:
     """By each row's first column, as much as the beginning of its JSON holds."""
     starts = texts.beginnings(tx, [data for _, data in rows], CHARACTERS_READ)
-    # This parser refuses a lone surrogate, which a model's text may hold.
-    parsed = (from_json(_SURROGATE.sub("fffd", start) or "{", allow_partial="trailing-strings") for start in starts)
-    return dict(zip((key for key, _ in rows), parsed, strict=True))
+    return {key: _parsed(start) for (key, _), start in zip(rows, starts, strict=True)}
+
+
+def _parsed(start: str) -> shapes.Shape:
+    # This parser refuses a lone surrogate, which a model's text may hold, and very deep nesting.
+    try:
+        return dict(from_json(_SURROGATE.sub("fffd", start), allow_partial="trailing-strings"))
+    except ValueError:
+        return {}
 
 
 def _text_of(event: shapes.Shape) -> str:

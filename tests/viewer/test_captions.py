@@ -43,3 +43,16 @@ async def test_a_caption_begins_its_text_wherever_the_row_is_cut(lab, where, mon
             set_limits(monkeypatch, CHARACTERS_READ=size)
             for caption, whole in zip((await captions())[1:], wholes[1:], strict=True):
                 assert whole.startswith(caption.removesuffix("…")), size
+
+
+async def test_an_input_that_is_nested_very_deeply_leaves_the_list_readable():
+    @agentflow.flow
+    async def keep(tree: list) -> None:
+        pass
+
+    tree = []
+    for _ in range(220):
+        tree = [tree]
+    async with agentflow.Store("runs.db") as store, client_of(store) as client:
+        await keep.a_run({"tree": tree}, store=store, run_id="deep")
+        assert [run["run_id"] for run in (await client.get("/api/runs")).json()["runs"]] == ["deep"]
