@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentflow._replay.journal import RunningDigest, digest
+from agentflow._replay.journal import Lane, RunningDigest, digest
 
 LEAVES = st.sampled_from(["a", "é\ud800", None, 1, True, 1.0, b"x", (), {1: "a", "b": 2}, {10: "a", 9: "b"}])
 MESSAGES = st.dictionaries(st.sampled_from(["content", "role"]), LEAVES | st.lists(LEAVES, max_size=2))
@@ -31,3 +31,11 @@ def test_values_that_are_equal_but_differ_as_json_are_told_apart():
     for value in (1, True, 1.0):
         message["content"] = value
         assert running.of([message]) == digest([message])
+
+
+def test_a_setting_that_is_edited_in_place_gets_its_own_digest():
+    schema = {}
+    request = {"tools": [{"function": {"name": "f", "parameters": schema}}]}
+    for default in (1, True, 1.0, "1", b"1", None, {1}, range(1), 1, *range(300)):
+        schema["default"] = default
+        assert Lane().digests("model", request) == {"tools": digest(request["tools"])}
