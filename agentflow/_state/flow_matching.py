@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from functools import partial
 from itertools import islice
@@ -22,6 +22,8 @@ from .lines import Position
 
 _PLAIN = (str, int, float, bool, bytes)
 _MOST_CAPTURED = 200
+_MOST_ROLES_GIVEN = 100
+"""Each takes a pause in the replay. After these, tasks that ask the same get the recorded calls as they come."""
 _SAME_VALUES = 1
 """The last of a call's `_keys` in which nothing but its position may differ."""
 
@@ -62,6 +64,42 @@ def _keys(call: Call) -> list[Hashable]:
     return [(request, at, part) for part in parts for at in (position, None)]
 
 
+def _shared_ending(one: Position, other: Position) -> int:
+    """How many of their last numbers are the same. Tasks that two parents started alike differ only before those."""
+    size = 0
+    while size + 1 < min(len(one), len(other)) and one[-1 - size] == other[-1 - size]:
+        size += 1
+    return size
+
+
+def _likeness(one: Position, other: Position) -> tuple[bool, int]:
+    return len(one) == len(other), _shared_ending(one, other)
+
+
+class Roles:
+    """Where in the record each task stands, once tasks have turned out to do each other's work."""
+
+    def __init__(self) -> None:
+        self._recorded: dict[Position, Position] = {}
+
+    def as_recorded(self, position: Position) -> Position:
+        for size in range(len(position) if self._recorded else 0, 0, -1):
+            if (start := self._recorded.get(position[:size])) is not None:
+                return start + position[size:]
+        return position
+
+    def note(self, position: Position, recorded: Position) -> None:
+        """A task stands for another, and so do the tasks around it that the same parent started."""
+        shared = _shared_ending(position, recorded)
+        parent, recorded_parent = position[: len(position) - shared], recorded[: len(recorded) - shared]
+        self._recorded.pop(position, None)
+        self._recorded[parent] = recorded_parent
+        if self.as_recorded(position) != recorded:
+            self._recorded[position] = recorded
+        if len(parent) > 1 and parent[:-1] == recorded_parent[:-1]:
+            self._recorded.setdefault(recorded_parent, parent)  # Most likely the two have changed places.
+
+
 class Unasked:
     """The recorded calls that this attempt has not come to yet.
 
@@ -74,9 +112,12 @@ class Unasked:
         self.required = {call.id: call for call in self.calls.values() if not call.is_optional}
         self.has_guessed = False
         """A task got the call that another had made, so positions no longer say what a task should ask."""
+        self.roles = Roles()
         self._loosest = {False: 0, True: 0}
         """The last key that may be used, for calls other than steps and for steps."""
         self._times_asked = Counter(call.request for call in self.calls.values())
+        self._twins = Counter(_keys(call)[_SAME_VALUES] for call in self.calls.values())
+        self._roles_to_give = _MOST_ROLES_GIVEN
         self._by_key: dict[Hashable, deque[Call]] = defaultdict(deque)
         for call in self.calls.values():
             for key in _keys(call):
@@ -94,6 +135,8 @@ class Unasked:
             is_own = is_main and call.made_by == "main"
             if call.position != wanted.position and self._times_asked[call.request] > 1 and is_awaited(call):
                 continue  # Many tasks ask this, so the wanted call is more likely a new one.
+            if level == _SAME_VALUES and not is_last_chance and self._needs_its_role(wanted):
+                continue
             if is_own or is_last_chance or level <= self._loosest[wanted.given is not None]:
                 self.has_guessed |= not is_own and call.position != wanted.position
                 return call
@@ -101,6 +144,27 @@ class Unasked:
 
     def has_request_of(self, wanted: Call) -> bool:
         return self._first(0, _keys(wanted)[-1]) is not None
+
+    def give_role(self, due: Call, waiting: Mapping[Call, Position]) -> bool:
+        """Of the tasks that wait with the due call's request, let the most alike stand for the one that made it.
+
+        `waiting` has each task's own position. Only this keeps the answers apart where several asked the same.
+        """
+        key = _keys(due)[_SAME_VALUES]
+        twins = [at for call, at in waiting.items() if _keys(call)[_SAME_VALUES] == key and self._needs_its_role(call)]
+        if twins:
+            self.roles.note(max(twins, key=partial(_likeness, due.position)), due.position)
+            self._roles_to_give -= 1
+            self.has_guessed = True
+        return bool(twins)
+
+    def stop_giving_roles(self) -> bool:
+        """For a replay that cannot tell who is next. False if it had stopped already."""
+        left, self._roles_to_give = self._roles_to_give, 0
+        return left > 0
+
+    def _needs_its_role(self, wanted: Call) -> bool:
+        return self._roles_to_give > 0 and wanted.made_by == "task" and self._twins[_keys(wanted)[_SAME_VALUES]] > 1
 
     def loosen(self, due: Call, waiting: Iterable[Call], *, only_position: bool) -> bool:
         """Allow as little more as gives one of the waiting calls this recorded one. False if nothing does."""

@@ -11,15 +11,16 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import anyio
 
 from .flow_calls import Call
 from .flow_matching import Unasked
-from .lines import Line, Living, sleep_of, waits_for_a_lock
+from .lines import Line, Living, own_line, sleep_of, waits_for_a_lock, waits_for_tasks
 
 PATIENCE_SECONDS = 3.0
-"""Only for a thread, or a task that neither sleeps nor waits for a lock. Nothing shows whether that will go on."""
+"""Only for a thread, or a task that waits for no sleep, lock or task of its own. Nothing shows if it will go on."""
 TICK_SECONDS = 0.02
 ROUNDS_BETWEEN_ANSWERS = 8
 """Of the event loop. An answer gets through a few levels of `gather` or `wait` in these, before the next one comes."""
@@ -49,6 +50,13 @@ class Spacer:
             self._turn.release()
 
 
+class _Waiter(NamedTuple):
+    line: Line
+    task: Line
+    """Another only for a queue's chat, which waits in a task of its own."""
+    woken: Future[None]
+
+
 class Order:
     """Call its plain methods with the lock held."""
 
@@ -61,12 +69,13 @@ class Order:
         self.is_kept = True
         self.living: Living = {}
         self._unasked, self._lock = unasked, lock
-        self._waiting: dict[Call, tuple[Line, Future[None]]] = {}
+        self._waiting: dict[Call, _Waiter] = {}
         """Recorded calls that wait for their turns, and calls that have no match so far."""
         self._overtaken: Call | None = None
         """Until this call is asked, the others do not wait for their turns."""
         self._patience, self._ticks = PATIENCE_SECONDS, 0
         self._sleeps: list[object] = []
+        self._still: set[Line] | None = None
         self._has_met_a_lock = False
 
     def is_due(self, call: Call) -> bool:
@@ -76,11 +85,16 @@ class Order:
 
     def is_awaited(self, call: Call) -> bool:
         """A lock has changed the order, and the task that first made this call has not got to it yet."""
-        return self._has_met_a_lock and any(line.leads_to(call.position) for line in self.living.copy())
+        return self._has_met_a_lock and any(self._leads_to(line, call) for line in self.living.copy())
+
+    def _leads_to(self, line: Line, call: Call) -> bool:
+        """The line is where the call was made, or has yet to start the line that will be."""
+        at, goal = self._unasked.roles.as_recorded(line.position), call.position
+        return goal[: len(at)] == at and (len(goal) == len(at) or goal[len(at)] > line.started)
 
     def wait(self, call: Call, line: Line) -> asyncio.Future[None]:
         """Until it is worth looking again."""
-        self._waiting[call] = (line, woken := Future[None]())
+        self._waiting[call] = _Waiter(line, own_line()[0], woken := Future[None]())
         return asyncio.wrap_future(woken)
 
     def passed(self, call: Call, what: str) -> bool:
@@ -109,14 +123,15 @@ class Order:
             if len(self.ahead) < left or is_busy():
                 continue  # A look walks all the flow's tasks.
             with self._lock:
-                self._waiting = {call: waiter for call, waiter in self._waiting.items() if not waiter[1].cancelled()}
+                self._waiting = {call: each for call, each in self._waiting.items() if not each.woken.cancelled()}
                 if self.ahead and self._waiting:
                     self._look(*next(iter(self.ahead)))
 
     def _look(self, due: Call, what: str) -> None:
         living = self.living.copy()
-        held = {line for call, (line, _) in self._waiting.items() if not call.cancelled_after}
-        owners = [line for line in living if line not in held and line.leads_to(due.position)]
+        waiters = [waiter for call, waiter in self._waiting.items() if not call.cancelled_after]
+        held = {line for waiter in waiters for line in (waiter.line, waiter.task)}
+        owners = [line for line in living if line not in held and self._leads_to(line, due)]
         earlier, self._sleeps = self._sleeps, list(filter(None, (sleep_of(living[line]) for line in owners)))
         if self._sleeps and self._sleeps == earlier:
             return  # It will wake, however long that takes. A loop of short sleeps may be polling a lock.
@@ -124,21 +139,35 @@ class Order:
         self._ticks += 1
         locked_out = {line for line, task in living.items() if line not in held and waits_for_a_lock(task)}
         is_all_waiting = held.union(locked_out, (line.parent for line in living)).issuperset(living)
+        if self._is_at_a_standstill(living, held | locked_out):
+            owners = [line for line in owners if line in locked_out]  # The others wait for tasks that cannot end.
         # The first look may come between two steps of a task, so it proves nothing.
         is_known = what == ASKED and self._ticks > 1
         is_deadlock = is_known and is_all_waiting and due.made_by != "other" and locked_out.issuperset(owners)
         # A timeout that once cancelled a call is to strike again.
         first_took = due.pause + max(call.cancelled_after for call in self._waiting)
-        is_stuck = is_deadlock or self._ticks * TICK_SECONDS > self._patience + 2 * first_took
+        is_late = self._ticks * TICK_SECONDS > self._patience + 2 * first_took
+        is_stuck = is_deadlock or is_late
         self._has_met_a_lock |= is_deadlock and bool(owners)
+        if (is_late or self._has_met_a_lock) and self._unasked.stop_giving_roles():
+            self._wake_all()
+            return
         if what == ASKED and not (is_deadlock and owners) and (is_stuck or (is_known and not owners)):
-            unmatched = (call for call in self._waiting if not call.asked)
-            if self._unasked.loosen(due, unmatched, only_position=not is_stuck):
+            unmatched = {call: waiter.line.position for call, waiter in self._waiting.items() if not call.asked}
+            has_role = self._unasked.give_role(due, unmatched)
+            if has_role or self._unasked.loosen(due, unmatched, only_position=not is_stuck):
                 self._ticks = 0
                 self._wake_all()
                 return
         if is_stuck:
             self._go_on_without(due, may_come=bool(locked_out) or not is_deadlock)
+
+    def _is_at_a_standstill(self, living: Living, stopped: set[Line]) -> bool:
+        """All other lines wait for their tasks. It takes two looks, since one may come just as such a task ends."""
+        parents = {line.parent for line in living}
+        is_still = all(line in stopped or (line in parents and waits_for_tasks(task)) for line, task in living.items())
+        earlier, self._still = self._still, set(living) if is_still else None
+        return is_still and self._still == earlier
 
     def _go_on_without(self, due: Call, *, may_come: bool) -> None:
         if not (may_come and any((call, ENDED) in self.ahead for call in self._waiting)):
@@ -153,6 +182,6 @@ class Order:
             self._wake(call)
 
     def _wake(self, call: Call) -> None:
-        _, woken = self._waiting.pop(call, (None, None))
-        if woken is not None and woken.set_running_or_notify_cancel():
-            woken.set_result(None)
+        waiter = self._waiting.pop(call, None)
+        if waiter is not None and waiter.woken.set_running_or_notify_cancel():
+            waiter.woken.set_result(None)

@@ -86,11 +86,14 @@ class FlowRecord:
             await asyncio.sleep(0)
             raise
         line, wanted.made_by = own_line()
-        wanted.position, wanted.wording = line.position, self._wording
+        position, roles, wanted.wording = line.position, self._unasked.roles, self._wording
         try:
             while True:
                 with self._lock:
+                    wanted.position = roles.as_recorded(position)
                     call = self._recorded_as(wanted) if self._unasked.calls or self._edits.taken else None
+                    if call is not None and call.position != wanted.position and wanted.made_by == "task":
+                        roles.note(position, call.position)
                     if call is None and not self._can_wait:
                         call = self._add(wanted, announce)
                     if call is not None:

@@ -6,12 +6,15 @@ Tasks that ask the very same thing must each get their own answer back, whicheve
 from __future__ import annotations
 
 import asyncio
+import gc
 import math
 from collections.abc import Iterator
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
+
+import anyio.abc
 
 from .._concurrency.bridge import line_of_work
 from .._concurrency.loop_resources import loop_resources
@@ -35,12 +38,8 @@ class Line:
     started: int = 0
     """How many lines it has started since it came to its position."""
 
-    def leads_to(self, position: Position) -> bool:
-        """It is at that position, or has yet to start the line that will be."""
-        size = len(self.position)
-        return position[:size] == self.position and (len(position) == size or position[size] > self.started)
 
-
+_TASK_GROUPS = (asyncio.TaskGroup, anyio.abc.TaskGroup)
 _of_task: WeakKeyDictionary[Any, Line] = WeakKeyDictionary()
 _inherited: ContextVar[Line | None] = ContextVar("agentflow_line", default=None)
 
@@ -96,6 +95,19 @@ def waits_for_a_lock(task: asyncio.Task[Any] | None) -> bool:
     """Or for a semaphore. Only those of asyncio and anyio count, since time alone may release another kind."""
     calls = ((awaited.cr_frame.f_globals.get("__package__") or "", awaited.__name__) for awaited in _awaited_by(task))
     return any(name == "acquire" and package.partition(".")[0] in ("asyncio", "anyio") for package, name in calls)
+
+
+def waits_for_tasks(task: asyncio.Task[Any] | None) -> bool:
+    """It is at the end of a task group, in `asyncio.wait` with no timeout, or awaits a task or a `gather`."""
+    chain = list(_awaited_by(task))
+    for awaited in chain:
+        if awaited.cr_code is asyncio.wait.__code__:
+            return awaited.cr_frame.f_locals["timeout"] is None
+        if awaited.__name__ == "__aexit__" and isinstance(awaited.cr_frame.f_locals.get("self"), _TASK_GROUPS):
+            return True
+    # Only the collector shows which future an `await` holds. Those of sockets, threads and events are plain ones.
+    held = gc.get_referents(chain[-1].cr_await) if chain else []
+    return any(isinstance(future, asyncio.Future) and type(future) is not asyncio.Future for future in held)
 
 
 def _awaited_by(task: asyncio.Task[Any] | None) -> Iterator[Any]:

@@ -10,7 +10,8 @@ from tests.support.limits import set_limits
 pytestmark = pytest.mark.anyio
 
 
-@pytest.mark.parametrize("seed", range(6))
+# In the last three, workers may swap items, and then wait for tasks of their own or ask the very same things.
+@pytest.mark.parametrize("seed", [*range(6), 6, 8, 219])
 async def test_a_flow_that_is_stopped_anywhere_and_resumed_at_another_pace_gives_the_clean_value(
     lab, seed, monkeypatch
 ):
