@@ -153,7 +153,7 @@ class Pinned:
             if known:
                 value.append(True)
         self._run.post(note(self._journal, home.name, value, peer.name))
-        return link and link.snapshot(list(link.messages))
+        return link and link.snapshot(list(link.messages), link.borrowed)
 
 
 def pinned_opening(context: ChatContext, message: Any) -> Any:
@@ -175,7 +175,10 @@ class Traces:
         self._settings = {} if chat.entry is None else chat.settings.mark()
         self._touched: Touched = {}
         self._handoffs = _handoffs_around(chat)
-        self._before = {pair: list(map(dict, link.messages)) for pair, link in self._memory.own.items()}
+        self._before = {
+            pair: [*link.messages[: link.borrowed], *map(dict, link.messages[link.borrowed :])]
+            for pair, link in self._memory.own.items()
+        }
 
     def watching(self) -> AbstractContextManager[None]:
         return self._chat.settings.watching(self._touched) if self._chat.entry is None else nullcontext()

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._queue.entry import Entry
 from .._queue.participant import Participant, own_method
-from .._state.context import current, transcript
+from .._state.context import borrowed_transcript, current
 from .._values.errors import InvalidCarryOverType
 from .._values.files import with_parts
 from .._values.messages import copied
@@ -63,7 +63,7 @@ async def converse(entry: Entry, context: dict[str, Any]) -> ChatResult:
     listener = _on_last_speaker.get()
     if listener is not None:
         listener(entry, last_speaker(sender, recipient))
-    history = copied(transcript(sender._home, recipient))
+    history = copied(borrowed_transcript(sender._home, recipient))
     return ChatResult(chat_history=history, summary=summary, stop_reason=stop_reason, output=output)
 
 

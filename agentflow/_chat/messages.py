@@ -13,7 +13,7 @@ from typing import Any
 
 from .._console.listener import listener
 from .._queue.participant import Participant, overrides_a_turn, own_method
-from .._state.context import Chat, ChatContext, current, link, transcript
+from .._state.context import Chat, ChatContext, borrowed_transcript, current, link, transcript
 from .._values.calls import BUILT_IN_CALLS, TRUNCATED
 from .._values.errors import ConfigError
 from .._values.events import MessageSent
@@ -86,7 +86,8 @@ def reply_to(agent: Participant, sender: Any, *, in_group: bool = False) -> Awai
     context.chat.speaker = agent
     messages = None
     if not in_group and hasattr(agent, "_home"):
-        messages = transcript(agent._home, sender)
+        read = transcript if overrides_a_turn(agent) else borrowed_transcript
+        messages = read(agent._home, sender)
     if context.delivery is not None:
         return _reply_inside_an_override(context, agent, messages, sender)
     return invoke(agent, generate_reply, messages=messages, sender=sender)
@@ -153,7 +154,7 @@ def _without_content(author: Any) -> ConfigError:
 
 def append_message(agent: Participant, message: Any, role: str, peer: Any, is_sending: bool) -> bool:
     if type(message) is str:
-        transcript(agent._home, peer).append(
+        borrowed_transcript(agent._home, peer).append(
             {"content": message, "role": role, "name": (agent if is_sending else peer).name}
         )
         return True
@@ -170,14 +171,14 @@ def append_message(agent: Participant, message: Any, role: str, peer: Any, is_se
         kept["role"] = "assistant"
     elif "name" not in kept:
         kept["name"] = agent.name if is_sending else peer.name
-    transcript(agent._home, peer).append(kept)
+    borrowed_transcript(agent._home, peer).append(kept)
     return True
 
 
 def _announce(context: ChatContext, sender: Participant, recipient: Any) -> None:
     chat = context.chat
     chat.stop_reason = None
-    sent = transcript(sender._home, recipient)
+    sent = borrowed_transcript(sender._home, recipient)
     if not sent:  # an override kept nothing
         return
     chat.recent = [*chat.recent[1 - RECENT_MESSAGES :], sent[-1]]

@@ -15,7 +15,7 @@ from .._queue.entry import Entry
 from .._queue.output_type import OutputType
 from .._queue.participant import Participant, own_method
 from .._replay.journal import Slot, digest
-from .._state.context import current, link
+from .._state.context import current, link, make_editable
 from .._state.settings import Client
 from .._values.calls import BUILT_IN_CALLS, CUT_OFF, NATIVE, TRUNCATED, ModelReply, ModelRequest
 from .._values.errors import ConfigError, InvalidOutput, ModelError
@@ -79,10 +79,13 @@ async def generate_oai_reply(
             f"{agent.name!r} has no messages from {sender.name!r} to reply to. Pass `messages=`. "
             "A running chat is hidden from other threads: start them with asyncio.to_thread or copy_context().run."
         )
+    method = own_method(agent, "_generate_oai_reply_from_client")
+    if method or own_method(client, "create") or client._models.has_users_clients:
+        make_editable(agent, sender, read)
     shown = copied(settings.system_message) + read  # An override or a client of the user's may edit it.
     if entry is not None and entry.output_type is not None and agent is entry.recipient:
         reply = await typed_reply(agent, client, shown, entry.output_type)
-    elif method := own_method(agent, "_generate_oai_reply_from_client"):
+    elif method:
         reply = await call_user(method, client, shown, agent.client_cache)
     else:
         reply, _ = await _ask(agent, client, shown, agent.client_cache)

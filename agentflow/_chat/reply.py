@@ -8,7 +8,7 @@ from typing import Any
 
 from .._concurrency.bridge import is_async
 from .._queue.participant import Participant, overrides_a_turn, own_method
-from .._state.context import current, transcript
+from .._state.context import current, make_editable, transcript
 from .._state.settings import has_own_config
 from .._values.errors import ConfigAssertion, ConfigError, SenderRequired
 from .._values.messages import Message
@@ -43,6 +43,7 @@ async def generate_reply(
     read = messages_or_transcript(agent, messages, sender)
     settings = agent._seen_settings
     if settings.hooks or overrides_a_turn(agent):
+        make_editable(agent, sender, read)
         await invoke(agent, update_agent_state_before_reply, read)
         read = await invoke(agent, process_last_received_message, read)
         read = await invoke(agent, process_all_messages_before_reply, read)
@@ -62,6 +63,7 @@ async def generate_reply(
             continue
         stock = _stock_replies.get(id(function))
         if stock is None:
+            make_editable(agent, sender, read)
             outcome = await call_user(function, agent, messages=read, sender=sender, config=entry["config"])
         else:
             if stock.__name__ == MODEL_REPLY and own_method(agent, MODEL_REPLY) and current().is_async:

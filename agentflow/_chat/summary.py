@@ -8,7 +8,7 @@ from typing import Any
 
 from .._queue.entry import Entry
 from .._queue.participant import Participant, author_among
-from .._state.context import current, transcript
+from .._state.context import borrowed_transcript, current
 from .._values.answers import STOP_WORD, without_stop_word, without_thoughts
 from .._values.errors import ConfigAssertion
 from .._values.files import as_message
@@ -43,12 +43,12 @@ def _group_messages(sender: Participant, recipient: Participant) -> list[Message
 
 
 def last_speaker(sender: Participant, recipient: Participant) -> str | None:
-    messages = _group_messages(sender, recipient) or transcript(sender._home, recipient)
+    messages = _group_messages(sender, recipient) or borrowed_transcript(sender._home, recipient)
     return messages[-1].get("name") if messages else None
 
 
 def last_message(sender: Participant, recipient: Participant) -> str:
-    messages = _group_messages(sender, recipient) or transcript(recipient._home, sender)
+    messages = _group_messages(sender, recipient) or borrowed_transcript(recipient._home, sender)
     return _summary_text(messages[-1].get("content")) if messages else ""
 
 
@@ -56,7 +56,7 @@ def last_answer(sender: Participant, recipient: Participant) -> str:
     if group := _group_messages(sender, recipient):
         answers = (m for m in reversed(group[1:]) if m.get("name") != sender.name and m.get("role") != "tool")
     else:
-        answers = (m for m in reversed(transcript(recipient._home, sender)) if m.get("role") == "assistant")
+        answers = (m for m in reversed(borrowed_transcript(recipient._home, sender)) if m.get("role") == "assistant")
     for answer in answers:
         text = _summary_text(answer.get("content")).strip()
         is_stop_word = not text.strip(" .!*`'\"\n") and STOP_WORD in text_of(answer.get("content"))

@@ -9,7 +9,7 @@ from .._chat.callbacks import call_method, invoke
 from .._chat.messages import send
 from .._chat.reply import Reply, messages_or_transcript
 from .._chat.termination import is_termination
-from .._state.context import current, link, transcript
+from .._state.context import borrowed_transcript, current, link
 from .._values.errors import NoEligibleSpeaker
 from .._values.messages import Message, text_of
 from .protocol import Group, Manager
@@ -46,7 +46,7 @@ async def _rounds(manager: Manager, group: Group, message: Message, speaker: Any
         if group.enable_clear_history and _asks_to_clear(reply):
             reply = reply | {"content": await call_method(manager, "clear_agents_history", reply, group)}
         await invoke(speaker, send, reply, manager, request_reply=False, silent=manager._silent)
-        message = transcript(manager._home, speaker)[-1]
+        message = borrowed_transcript(manager._home, speaker)[-1]
     return "max_round"
 
 

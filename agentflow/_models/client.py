@@ -46,6 +46,7 @@ class Models:
         self._entries = _entries_of(llm_config.get("config_list"))
         self.configs = [self._shared | entry for entry in self._entries]
         self.summarizes = any(config.get("trim") == "summarize" for config in self.configs)
+        self.has_users_clients = any("model_client" in config or _client_name(config) for config in self.configs)
         self._clients: dict[int, Any] = {}
         self._checked: list[BaseTarget] | None = None
         self._parameters: dict[int, dict[str, Any]] = {}

@@ -198,6 +198,25 @@ def link(home: Home, peer: Any) -> Link:
 
 
 def transcript(home: Home, peer: Any) -> list[Message]:
+    """The messages, which whoever gets them may edit."""
+    found, peer = memory(), NOBODY if peer is None else peer
+    own = found.link(home, peer)
+    own.listed = True
+    if own.borrowed and isinstance(found, Memory):
+        found.stop_borrowing((home, peer))
+    return own.messages
+
+
+def borrowed_transcript(home: Home, peer: Any) -> list[Message]:
+    """The same list, to read or append to. A long session then costs no copy of each message."""
     found = memory().link(home, NOBODY if peer is None else peer)
     found.listed = True
     return found.messages
+
+
+def make_editable(agent: Any, peer: Any, messages: list[Message]) -> None:
+    """Call this before the user's code gets messages that may be a `borrowed_transcript`."""
+    found = memory()
+    own = found.own.get((agent._home, peer)) if isinstance(found, Memory) else None
+    if own is not None and own.messages is messages:
+        transcript(agent._home, peer)

@@ -46,6 +46,8 @@ class Link:
     published_at: int = 0
     left_by: tuple[str | None, Message] | None = None
     """The id of the run that last published it, and the last message of that run."""
+    borrowed: int = field(default=0, compare=False)
+    """So many of its first messages are the session's own dicts. They are copied only if the user's code gets them."""
 
     def is_of_another_run(self, run_id: str) -> bool:
         """Messages that the program put in place of that run's are its own."""
@@ -53,12 +55,16 @@ class Link:
             return False
         return any(message is self.left_by[1] for message in self.messages)
 
-    def snapshot(self, messages: list[Message]) -> Link:
-        return Link(messages, self.listed, self.auto_replies, self.replies_at_receive, self.speaker)
+    def snapshot(self, messages: list[Message], borrowed: int = 0) -> Link:
+        return Link(messages, self.listed, self.auto_replies, self.replies_at_receive, self.speaker, borrowed=borrowed)
+
+    def stop_borrowing(self) -> None:
+        self.messages[: self.borrowed] = copied(self.messages[: self.borrowed])
+        self.borrowed = 0
 
     def take(self, other: Link, messages: list[Message]) -> None:
         """Become like `other`, in place, since callers hold on to the list."""
-        self.messages[:] = messages
+        self.messages[:], self.borrowed = messages, other.borrowed
         self.listed, self.auto_replies = other.listed, other.auto_replies
         self.replies_at_receive, self.speaker = other.replies_at_receive, other.speaker
 
@@ -171,7 +177,9 @@ class Private:
         return state
 
     def find(self, home: Home, peer: Any) -> Link | None:
-        messages = self._session.get((home.name, peer.name), (home.initial or {}).get(peer))
+        if (stored := self._session.get((home.name, peer.name))) is not None:
+            return Link(stored, listed=True, borrowed=len(stored))
+        messages = (home.initial or {}).get(peer)
         return None if messages is None else Link(messages, listed=True)
 
     def peers(self, home: Home) -> Iterable[Any]:
@@ -255,13 +263,18 @@ class Memory:
         if link is None:
             source = self.find(home, peer) or Link()
             self._origins[home, peer] = origin = source.snapshot(list(source.messages))
-            self.own[home, peer] = link = origin.snapshot(copied(origin.messages))
+            messages = origin.messages[: source.borrowed] + copied(origin.messages[source.borrowed :])
+            self.own[home, peer] = link = origin.snapshot(messages, source.borrowed)
         return link
+
+    def stop_borrowing(self, pair: Pair) -> None:
+        self.own[pair].stop_borrowing()
 
     def emptied(self, home: Home, peer: Any) -> Link:
         self._origins.pop((home, peer), None)
         link = self.own.setdefault((home, peer), Link())
         link.messages.clear()
+        link.borrowed = 0
         return link
 
     def named(self, holder: str, peer: str) -> Link:
@@ -276,7 +289,12 @@ class Memory:
 
     def absorb(self, changes: Changes) -> None:
         for (home, peer), link in changes.items():
-            self.emptied(home, peer).take(link, link.messages)
+            known = self.own.get((home, peer))
+            may_be_held = known is not None and not known.borrowed
+            own = self.emptied(home, peer)
+            own.take(link, link.messages)
+            if may_be_held:  # The user's code may have this very list.
+                own.stop_borrowing()
 
     def appended_to(self, source: Source) -> Changes:
         """Its changes, in which its new messages now follow what others have appended there meanwhile."""
@@ -285,8 +303,11 @@ class Memory:
             origin = self._origins.get(pair)
             # A pair of `Name`s has no origin, and no source knows it.
             latest = origin and source.find(*pair)
-            if origin and latest and link.messages[: len(origin.messages)] == origin.messages:
+            if not (origin and latest) or latest.messages == origin.messages:
+                continue
+            if link.messages[: len(origin.messages)] == origin.messages:
                 link.messages[: len(origin.messages)] = latest.messages
+                link.borrowed = latest.borrowed
         return changes
 
     def publish_appended(self) -> None:
@@ -306,6 +327,7 @@ def publish(changes: Changes, *, run_id: str | None = None, is_run: bool = False
             if is_old and shown.published_at:
                 continue
             shown.take(link, link.messages)
+            shown.stop_borrowing()
             shown.published_at = now
             if is_run:
                 shown.left_by = (run_id, shown.messages[-1]) if shown.messages else None

@@ -147,6 +147,12 @@ class TurnMemory(Memory):
         self._counted[home, peer] = []
         return super().emptied(home, peer)
 
+    def stop_borrowing(self, pair: Pair) -> None:
+        """The old messages are known by their identity, in case a callback removes some."""
+        self._count(pair)
+        super().stop_borrowing(pair)
+        self._counted[pair] = list(self.own[pair].messages)
+
     def absorb(self, changes: Changes) -> None:
         """The nested chats have handed in their turns already."""
         super().absorb(changes)

@@ -257,7 +257,7 @@ def _set_messages(group: GroupChat, messages: list[Message]) -> None:
         group._home.start(name, {NOBODY: messages})
     else:
         state = link(group._home, None)
-        state.messages, state.listed = messages, True
+        state.messages, state.listed, state.borrowed = messages, True, 0
 
 
 # This comes after the class, or the dataclass would take the property for the field's default.

@@ -23,13 +23,13 @@ class Transcripts(MutableMapping[Any, list[Message]]):
 
     def __setitem__(self, peer: Any, messages: list[Message]) -> None:
         found = link(self._home, peer)
-        found.messages, found.listed = messages, True
+        found.messages, found.listed, found.borrowed = messages, True, 0
 
     def __delitem__(self, peer: Any) -> None:
         if peer not in self:
             raise KeyError(peer)
         found = link(self._home, peer)
-        found.messages, found.listed = [], False
+        found.messages, found.listed, found.borrowed = [], False, 0
 
     def __contains__(self, peer: object) -> bool:
         found = memory().find(self._home, peer) if hasattr(peer, "name") else None
