@@ -39,6 +39,8 @@ IDLE_SECONDS = 0.05
 """A flow whose calls all wait for people unwinds after this long. It is replayed when one of them answers."""
 FINISHING_SECONDS = 60.0
 """The longest that a halted flow waits to hear of it. A step in flight may need a lock that the waiting task holds."""
+UNWINDING_SECONDS = 5.0
+"""The time that a halted flow then has to end by itself."""
 
 
 class FlowRecord:
@@ -67,7 +69,7 @@ class FlowRecord:
         self._open = self._busy = 0
         self._failures: list[tuple[Call, BaseException]] = []
         self._cancelled: list[tuple[Call, float]] = []
-        self._has_tried_anything = self._has_ended = self._has_new_answers = False
+        self._has_tried_anything = self._has_ended = self._has_new_answers = self._is_unwinding = False
         self._uses: Counter[ChatId] = Counter()
         self.outline = Outline(self._log.calls)
         self._began = self._stirred_at = time.monotonic()
@@ -235,6 +237,16 @@ class FlowRecord:
             while self._has_calls_at_work(stopped):
                 await anyio.sleep(pause)
                 pause = min(2 * pause, 0.2)
+        if not (self._is_unwinding or self._has_ended):
+            self._is_unwinding = True
+            self._loop.call_soon_threadsafe(self._loop.call_later, UNWINDING_SECONDS, self._cancel_function)
+
+    def _cancel_function(self) -> None:
+        """The error may have ended only its workers, for which it would wait for ever in a queue's `join`."""
+        if self._at_work:
+            self._loop.call_later(UNWINDING_SECONDS, self._cancel_function)
+        else:
+            self.scope.cancel()
 
     def _has_calls_at_work(self, stopped: tuple[asyncio.AbstractEventLoop, ...]) -> bool:
         with self._lock:

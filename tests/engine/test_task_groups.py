@@ -98,6 +98,33 @@ async def test_a_cap_stops_a_flow_whose_step_waits_for_the_refused_tasks_lock(la
     assert await locked.a_run(budget=Budget(calls=9), **STORED) == "written"
 
 
+async def test_a_cap_stops_a_flow_that_waits_for_the_workers_that_it_has_ended(lab, monkeypatch):
+    set_limits(monkeypatch, UNWINDING_SECONDS=0.05)
+    bot = lab.bot("bot", lambda request: "ok")
+
+    @flow
+    async def pool() -> int:
+        queue, answers = asyncio.Queue(), []
+
+        async def work():
+            while not queue.empty():
+                answers.append(await bot.a_ask(queue.get_nowait()))
+                queue.task_done()
+
+        for number in range(6):
+            queue.put_nowait(f"item {number}")
+        workers = asyncio.gather(work(), work(), return_exceptions=True)
+        await queue.join()
+        await workers
+        return len(answers)
+
+    with anyio.fail_after(20), pytest.raises(BudgetExceeded):
+        await pool.a_run(budget=Budget(calls=2), **STORED)
+    assert await status() == "over_budget"
+    assert await pool.a_run(budget=Budget(calls=9), **STORED) == 6
+    assert lab.calls == 6
+
+
 async def test_a_flow_goes_on_and_resumes_after_its_task_group_has_failed(lab):
     bot = lab.bot("bot", "one", "two")
 

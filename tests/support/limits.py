@@ -22,7 +22,7 @@ MODULES = {
     "_state.event_bus": ["BACKLOG"],
     "_state.budget": ["BLOCKED_SECONDS"],
     "_state.flow_order": ["PATIENCE_SECONDS"],
-    "_state.flow_record": ["FINISHING_SECONDS"],
+    "_state.flow_record": ["FINISHING_SECONDS", "UNWINDING_SECONDS"],
     "_state.run": ["GRACE_SECONDS"],
     "_store.owners": ["LEASE_SECONDS"],
     "_store.postgres.connection": ["OUTAGE_PATIENCE", "UNANSWERED_SECONDS", "REST_SECONDS"],
