@@ -1,7 +1,8 @@
 """What a turn costs late in a session, and what idle sessions hold. Exits 1 if either grows as it should not.
 
 Every turn sends the whole history. To tell the session's cost from that of the text, each turn is compared with a turn
-of no session whose flow is given the same history.
+of no session whose flow is given the same history. With `"trim": "summarize"` the text is bounded, and a late turn is
+compared with an early one.
 """
 
 import argparse
@@ -27,10 +28,10 @@ MOST_RATIO = 1.5
 
 
 @asynccontextmanager
-async def service():
+async def service(**more):
     server = await asyncio.start_server(model, "127.0.0.1", 0)
     url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
-    config = {"model": "any", "base_url": url, "api_key": "none", "price": [0, 0], "stream": True}
+    config = {"model": "any", "base_url": url, "api_key": "none", "price": [0, 0], "stream": True} | more
     bot = ConversableAgent("bot", llm_config={"config_list": [config]}, human_input_mode="NEVER")
     history = []
 
@@ -98,6 +99,22 @@ async def long_session(late, *, judges_cpu):
     return rows <= MOST_RATIO * early_rows and (ratio <= MOST_RATIO * early_ratio or not judges_cpu)
 
 
+async def summarized_session(late):
+    """The two sessions take turns, so that the machine's load counts against both. The window is full in both."""
+    async with service(trim="summarize", context_window=600, max_tokens=100) as (runtime, _):
+        seconds = {EARLY: 0.0, late: 0.0}
+        for turns in seconds:
+            for number in range(turns):
+                await say(runtime, "turn", number, session=str(turns))
+        for number in range(4 * SAMPLE):
+            for turns in seconds:
+                began = time.process_time()
+                await say(runtime, "turn", number, session=str(turns))
+                seconds[turns] += time.process_time() - began
+    early, later = (1000 * spent / (4 * SAMPLE) for spent in seconds.values())
+    print(f"Summarised: {early:.1f} ms from turn {EARLY}, {later:.1f} ms from turn {late:,} (x{later / early:.2f})")
+
+
 async def idle_sessions(count, *, judges_memory):
     async def make(numbers):
         async def client():
@@ -127,6 +144,7 @@ def main():
     # Memory comes first, so that it cannot grow into what the long session has freed.
     is_flat = asyncio.run(idle_sessions(arguments.sessions or sessions, judges_memory=not arguments.quick))
     is_even = asyncio.run(long_session(arguments.turns or turns, judges_cpu=not arguments.quick))
+    asyncio.run(summarized_session(arguments.turns or turns))
     return not (is_flat and is_even)
 
 
