@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 import hpack
 import pytest
 import trustme
+from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import TLSConfig
 
 from agentflow import Budget, BudgetExceeded, ConfigError, RunChanged, Runtime, StoreError
@@ -234,3 +235,24 @@ async def test_the_stricter_of_service_and_worker_wins(lab, make_service, make_r
             await run.result()
         await run.resume(budget=Budget(calls=3))
         assert len(await run.result()) == 3
+
+
+async def test_a_run_goes_on_whose_workflow_is_of_the_first_release(
+    lab, temporal, task_queue, make_service, make_runtime
+):
+    flows, client = single(lab, "done"), await Client.connect(temporal.address)
+
+    async def workflows():
+        return [found async for found in client.list_workflows(f"TaskQueue = '{task_queue}'")]
+
+    async with make_service(flows) as service:
+        await service.start("one", run_id="r")
+    [current] = await eventually(workflows)
+    await client.get_workflow_handle(current.id).terminate()
+    earlier = await client.start_workflow("agentflow.run.v1", id=current.id, task_queue=task_queue)
+
+    async with make_runtime(flows) as runtime:
+        assert (await (await runtime.get("r")).result())["c"].summary == "done"
+    first = client.get_workflow_handle(current.id, run_id=earlier.first_execution_run_id)
+    assert (await first.describe()).status == WorkflowExecutionStatus.TERMINATED
+    assert lab.calls == 1
