@@ -41,6 +41,7 @@ on_each_call: ContextVar[Callable[[], None]] = ContextVar("agentflow_on_each_cal
 stopped_loops: ContextVar[tuple[asyncio.AbstractEventLoop, ...]] = ContextVar("agentflow_stopped_loops", default=())
 """Those in which a sync call waits for this work. It must not wait for their tasks, since they cannot go on."""
 
+_callers_error: ContextVar[BaseException | None] = ContextVar("agentflow_callers_error", default=None)
 _blocked: ContextVar[_Blocked[Any] | None] = ContextVar("agentflow_blocked", default=None)
 _continues: ContextVar[tuple[object, object]] = ContextVar("agentflow_continues", default=(None, None))
 _counts_threads: ContextVar[bool] = ContextVar("agentflow_counts_threads", default=True)
@@ -64,6 +65,7 @@ def block(work: Callable[[], Awaitable[T]]) -> T:
     on_each_call.get()()
     callback = _this_thread.callback
     blocked = _Blocked(work)
+    blocked.context.run(_callers_error.set, sys.exception())
     if callback is not None and not in_event_loop():
         callback.submit(blocked)
         return blocked.wait()
@@ -78,6 +80,11 @@ def block(work: Callable[[], Awaitable[T]]) -> T:
     finally:
         if blocked.ended and not loop_thread.guests:
             loop_thread.thread.join()
+
+
+def handled_error() -> BaseException | None:
+    """That of the `except` or `finally` block which this code is in, also if it has called in from plain code."""
+    return sys.exception() or _callers_error.get()
 
 
 def new_thread(target: Callable[[], object], name: str) -> threading.Thread:

@@ -48,9 +48,9 @@ class Call:
     """A digest of its value."""
     error: dict[str, Any] | None = None
     is_optional: bool = False
-    """It followed a failure that is now tried again, so the flow may no longer come to it."""
+    """It followed a cancellation, or a failure that is now tried again, so the flow may no longer come to it."""
     is_stale: bool = False
-    """It is a step, and a rerun has changed an answer that came before it."""
+    """It is a step, and a rerun has changed an answer that came before it, or it cleaned up after an error."""
 
 
 def calls_in(effects: Iterable[Effect]) -> dict[ChatId, Call]:

@@ -48,7 +48,8 @@ def _contents(value: Any) -> list[Any]:
     if isinstance(value, ChatResult):
         return [value.summary]  # Its cost differs in a replay.
     if type(value) in (dict, list, tuple):
-        return list(islice(value.values() if type(value) is dict else value, _MOST_CAPTURED))
+        first = list(islice(value.values() if type(value) is dict else value, _MOST_CAPTURED))
+        return first if len(first) == len(value) else [len(value), *first]
     if isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type)):
         names = vars(value) if isinstance(value, BaseModel) else [field.name for field in fields(value)]
         return [getattr(value, name, None) for name in names]

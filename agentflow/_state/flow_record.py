@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from .._concurrency.bridge import on_each_call, stopped_loops, while_waiting
+from .._concurrency.bridge import handled_error, on_each_call, stopped_loops, while_waiting
 from .._queue.options import MOST_CHATS_BY_DEFAULT
 from .._queue.scheduler import Suspended
 from .._replay.errors import causes_of, recorded, replayed
@@ -68,6 +68,8 @@ class FlowRecord:
         self._at_work: dict[anyio.CancelScope, asyncio.AbstractEventLoop] = {}
         self._open = self._busy = 0
         self._failures: list[tuple[Call, BaseException]] = []
+        self._clean_ups: list[tuple[Call, BaseException]] = []
+        """The latest calls, if the flow made them as it handled an error."""
         self._cancelled: list[tuple[Call, float]] = []
         self._has_tried_anything = self._has_ended = self._has_new_answers = self._is_unwinding = False
         self._uses: Counter[ChatId] = Counter()
@@ -100,6 +102,10 @@ class FlowRecord:
                         call = self._add(wanted, announce)
                     if call is not None:
                         line.position, self._stirred_at = (call.id,), time.monotonic()
+                        if (handled := handled_error()) is None:
+                            self._clean_ups.clear()
+                        else:
+                            self._clean_ups.append((call, handled))
                         return call, line
                     woken = self.order.wait(wanted, line)
                 await woken
@@ -197,6 +203,8 @@ class FlowRecord:
                 await anyio.sleep(0.005)
         if isinstance(error, Exception) and not isinstance(error, CONTROL_ERRORS):
             self._try_again_after(error)
+        if error is not None and not self.questions:
+            self._set_clean_ups_aside(error)
         # An attempt that never got through the record may yet be refused, and must then leave it as it was.
         if self._has_tried_anything or not (self._unasked.required or isinstance(error, RunChanged)):
             self._log.save()
@@ -389,6 +397,15 @@ class FlowRecord:
                 self._log.change(call, is_optional=True)
         if retried:
             self._log.save()
+
+    def _set_clean_ups_aside(self, error: BaseException) -> None:
+        """A resumed flow goes on where this one ran its `finally` blocks, and may come to them with more to save."""
+        raised, is_cancelled = [error], isinstance(error, asyncio.CancelledError)
+        for each in raised:
+            raised += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for call, handled in self._clean_ups:
+            if handled in raised or (is_cancelled and isinstance(handled, asyncio.CancelledError)):
+                self._log.change(call, is_optional=True, is_stale=call.given is not None)
 
     def _raise_if_over(self) -> None:
         self._run.raise_if_halted()

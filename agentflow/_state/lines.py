@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -81,6 +81,18 @@ def context_of_new_line() -> Context:
     if line.living is not None:
         line.living[line] = None
     return context
+
+
+def give_own_line(context: Context) -> Callable[[object], object]:
+    """For a pool's job that runs in a copy of this context. Call the result when the job has ended."""
+    inherited = _inherited.get()
+    if inherited is None or context.get(_inherited) is not inherited:
+        return lambda _: None
+    line = _new_line("other")[0]
+    context.run(_inherited.set, line)
+    living = {} if line.living is None else line.living
+    living[line] = None
+    return lambda _: living.pop(line, None)
 
 
 def sleep_of(task: asyncio.Task[Any] | None) -> object:

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from functools import cache, partial, wraps
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, ref
@@ -16,6 +17,7 @@ from weakref import WeakKeyDictionary, ref
 from .._concurrency.bridge import in_event_loop
 from .._values.errors import ConfigError
 from .context import enclosing_run
+from .lines import give_own_line
 
 if TYPE_CHECKING:
     from .run import Run
@@ -52,9 +54,14 @@ def _watch_pools() -> None:
     @wraps(submit)  # type: ignore[arg-type]
     def note_and_submit(pool: ThreadPoolExecutor, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         run = enclosing_run()
-        if run is not None and run.is_guarded:
-            job = partial(_work_for, ref(run), job)
-        return submit(pool, job, *args, **kwargs)
+        if run is None or not run.is_guarded:
+            return submit(pool, job, *args, **kwargs)
+        context = getattr(job, "__self__", None)
+        end_line = give_own_line(context) if isinstance(context, Context) else None
+        future = submit(pool, partial(_work_for, ref(run), job), *args, **kwargs)
+        if end_line is not None:
+            future.add_done_callback(end_line)
+        return future
 
     ThreadPoolExecutor.submit = note_and_submit  # type: ignore[method-assign,assignment]
 

@@ -1,6 +1,10 @@
 """Users' own task groups and cancellations, in flows, tools and callbacks."""
 
 import asyncio
+import contextvars
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -122,6 +126,79 @@ async def test_a_cap_stops_a_flow_that_waits_for_the_workers_that_it_has_ended(l
         await pool.a_run(budget=Budget(calls=2), **STORED)
     assert await status() == "over_budget"
     assert await pool.a_run(budget=Budget(calls=9), **STORED) == 6
+    assert lab.calls == 6
+
+
+@pytest.mark.parametrize("in_own_task", [False, True])
+async def test_a_flow_that_was_cancelled_resumes_past_the_step_in_its_finally_block(lab, in_own_task):
+    bot, saved, stop = lab.bot("bot", "one", "two"), [], anyio.CancelScope()
+
+    async def collect():
+        answers = []
+        try:
+            answers.append((await bot.a_ask("first")).summary)
+            if not stop.cancel_called:
+                stop.cancel()
+                await anyio.sleep_forever()
+            answers.append((await bot.a_ask("second")).summary)
+        finally:
+            await step("save", lambda: saved.append(len(answers)))
+        return answers
+
+    @flow
+    async def careful() -> list[str]:
+        return await (asyncio.create_task(collect()) if in_own_task else collect())
+
+    with stop:
+        await careful.a_run(**STORED)
+    assert [await careful.a_run(**STORED) for _ in range(2)] == [["one", "two"]] * 2
+    assert saved.count(2) == 1
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_finally_block_runs_again_only_the_steps_that_have_more_to_do(lab, error):
+    bot, done, errors = lab.bot("bot", "one", "two"), [], [error, error]
+
+    def note(text):
+        done.append(text)
+
+    @flow
+    def careful() -> None:
+        answers = [[] for _ in range(300)]
+        try:
+            answers.append(bot.ask("first").summary)
+            if errors:
+                raise errors.pop()
+            answers.append(bot.ask("second").summary)
+        finally:
+            step("save", lambda: note(answers[-1]))
+            step("unlock", lambda: note("unlock"))
+
+    for _ in range(2):
+        with pytest.raises(error):
+            careful.run(**STORED)
+    careful.run(**STORED)
+    careful.run(**STORED)
+    assert done == ["one", "unlock", "two"]
+
+
+def test_a_pools_jobs_that_ask_the_same_each_get_their_own_answer_back(lab):
+    numbers, pauses = itertools.count(), [0.0, 0.05, 0.1]
+    bot = lab.bot("bot", lambda request: f"answer {next(numbers)}")
+
+    def job(number):
+        time.sleep(pauses[number])
+        return bot.ask(f"Job {number} has {bot.ask('An idea?').summary}").summary
+
+    @flow
+    def pooled() -> list[str]:
+        with ThreadPoolExecutor(3) as pool:
+            jobs = [pool.submit(contextvars.copy_context().run, job, number) for number in range(3)]
+        return [each.result() for each in jobs]
+
+    first = pooled.run(**STORED)
+    pauses.reverse()
+    assert pooled.run(**STORED) == first
     assert lab.calls == 6
 
 
