@@ -21,7 +21,7 @@ from .._replay.errors import causes_of, recorded, replayed
 from .._replay.journal import digest
 from .._values.errors import CONTROL_ERRORS, RunChanged
 from .._values.events import GraphChanged
-from .._values.records import RecordedChat
+from .._values.records import RecordedChat, Withdraw
 from .._values.results import ChatId, ChatResult
 from . import flow_order
 from .context import ChatContext, current, enclosing_run, here
@@ -130,6 +130,9 @@ class FlowRecord:
                 try:
                     return await self._outcome(call, work)
                 except Suspended as suspended:
+                    if not self.questions:
+                        with self._lock:
+                            self._note_cancelled()
                     # The flow's code never sees this, as `gather(return_exceptions=True)` would take it for a value.
                     self.questions |= suspended.question_ids
                     self._loop.call_soon_threadsafe(self.scope.cancel)
@@ -366,7 +369,7 @@ class FlowRecord:
             self._uses[name] += 1
             call.id = f"{name}#{self._uses[name] + 1}"
         call.pause = round(time.monotonic() - self._stirred_at, 2)
-        if self._cancelled:
+        if self._cancelled and not isinstance(handled_error(), asyncio.CancelledError):
             self._note_cancelled()
         events = [announce(call)] if announce else []
         if is_replacement:
@@ -379,6 +382,8 @@ class FlowRecord:
         while self._cancelled:
             call, seconds = self._cancelled.pop()
             self._log.change(call, cancelled_after=max(seconds, call.cancelled_after))
+            if call.is_chat and self._run.host is not None:
+                self._run.post(Withdraw(call.id))
 
     def _try_again_after(self, error: Exception) -> None:
         """Whatever may have made the flow fail is tried again on resume, or the flow could never get further."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import Protocol
 
 import anyio
@@ -34,7 +36,8 @@ class WaitingRoom:
     def __init__(self, log: RunLog, scheduler: Slots, is_busy: Callable[[], bool]) -> None:
         """`is_busy` tells of work that goes on in a chat while another part of that chat waits."""
         self._log, self._scheduler, self._is_busy = log, scheduler, is_busy
-        self._is_answered: dict[str, asyncio.Future[bool]] = {}
+        self._is_answered: dict[str, Future[bool]] = {}
+        """These are not asyncio's futures, since a chat on a flow's own thread waits in another loop."""
         self._questions_of: Counter[ChatId] = Counter()
         self._loop = asyncio.get_running_loop()
 
@@ -45,15 +48,15 @@ class WaitingRoom:
 
     async def wait(self, chat_id: ChatId, question_ids: tuple[str, ...]) -> None:
         """Until one of the questions is answered. Raises `Suspended` once nothing else is at work."""
-        is_answered: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        is_answered = Future[bool]()
         self._is_answered |= dict.fromkeys(question_ids, is_answered)
         self._questions_of[chat_id] += 1
         if self._questions_of[chat_id] == 1:
             self._scheduler.lend_slot()
-        self._scheduler.stirred.set()
+        self._loop.call_soon_threadsafe(self._scheduler.stirred.set)
         goes_on = False
         try:
-            goes_on = await is_answered
+            goes_on = await asyncio.wrap_future(is_answered)
         finally:
             for question_id in question_ids:
                 del self._is_answered[question_id]
@@ -64,8 +67,8 @@ class WaitingRoom:
             raise Suspended(question_ids)
 
     def send_away(self) -> None:
-        for future in self._is_answered.values():
-            if not future.done():
+        for future in self._is_answered.copy().values():
+            with suppress(InvalidStateError):
                 future.set_result(False)
 
     async def watch(self) -> None:
@@ -77,9 +80,11 @@ class WaitingRoom:
             stirred.clear()
             if not self._is_answered:
                 continue
-            answered = await self._log.answered(self._is_answered)
-            is_settled = not any(future.done() for future in self._is_answered.values())
+            answered = await self._log.answered(self._is_answered.copy())
+            waiting = self._is_answered.copy()
+            is_settled = not any(future.done() for future in waiting.values())
             is_idle = not answered and is_settled and self._scheduler.is_idle and not self._is_busy()
-            for question_id, future in self._is_answered.items():
-                if (is_idle or question_id in answered) and not future.done():
-                    future.set_result(not is_idle)
+            for question_id, future in waiting.items():
+                if is_idle or question_id in answered:
+                    with suppress(InvalidStateError):
+                        future.set_result(not is_idle)

@@ -28,6 +28,7 @@ from .._values.records import (
     RunLog,
     RunSpec,
     Turn,
+    Withdraw,
 )
 from .._values.results import ChatId, RunStatus
 from . import chats, claims, code_folders, limits, posts, questions, rows, runs, sessions
@@ -48,7 +49,7 @@ SHORTEST_PAUSE, LONGEST_PAUSE = 0.01, 0.2
 """Seconds between the looks of a direct call that waits for its turn in a session."""
 
 _UNCHANGING = frozenset({Charge, CallCost, ChatStarted, ChatEnded})
-_WITHOUT_JSON = frozenset({Forget, Place, Reclaim})
+_WITHOUT_JSON = frozenset({Forget, Place, Reclaim, Withdraw})
 
 
 async def claim_run(store: Store, spec: RunSpec, *, unattended: bool = False, engine: str = runs.LOCAL) -> RunLog:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._values.budget import Budget, Grant, Quote, Spend, admit
 from .._values.events import BaseEvent, GraphChanged
-from .._values.records import Charge, ChatRecord, Effect, Forget, Place, Reclaim, Record, Turn
+from .._values.records import Charge, ChatRecord, Effect, Forget, Place, Reclaim, Record, Turn, Withdraw
 from . import claims, questions, runs, sessions, texts
 from .accounts import Books, Entry, entry_of
 from .claims import WHOLE_RUN, Claim
@@ -115,6 +115,8 @@ class _Batch:
                 self._results[run.number, chat] = (run.number, chat, result.status, reason, data)
                 if result.chat_id in claim.asking:
                     questions.withdraw(self._tx, run, chat)
+            case Withdraw(chat_id):
+                questions.withdraw(self._tx, run, chat_key(chat_id))
             case Request():
                 self._requests.append((claim, record))
             case Unused(charge_id):

@@ -116,6 +116,13 @@ class Charge:
 
 
 @dataclass(frozen=True, slots=True)
+class Withdraw:
+    """Take back the open questions of a chat that its flow has cancelled."""
+
+    chat_id: ChatId
+
+
+@dataclass(frozen=True, slots=True)
 class Reclaim:
     """Undo the writing off of batch requests as possibly billed, since their outcome will be known after all."""
 
@@ -156,7 +163,7 @@ class Place:
     key: str = ""
 
 
-Record = Place | BaseEvent | Effect | Forget | Charge | Reclaim | ChatRecord | Turn
+Record = Place | BaseEvent | Effect | Forget | Charge | Reclaim | ChatRecord | Turn | Withdraw
 
 
 @dataclass(slots=True)

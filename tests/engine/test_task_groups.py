@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import itertools
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -241,6 +242,58 @@ async def test_a_flow_waits_for_a_person_after_its_task_group_has_failed(lab):
         await eventually(is_waiting)
         await handle.approve()
         assert await handle.result() == "done"
+
+
+def payer(lab, paid):
+    def pay(bill: str) -> str:
+        paid.append(bill)
+        return bill
+
+    def reply(request):
+        last = request["messages"][-1]
+        return last["content"] if last["role"] == "tool" else tool_calls(("pay", {"bill": last["content"]}))
+
+    bot = lab.bot("bot", reply)
+    agentflow.register_function(pay, caller=bot, executor=bot, description="Pay.", needs_approval=True)
+    return bot
+
+
+async def test_a_chat_on_a_flows_own_thread_hears_of_its_approval(lab):
+    bot = payer(lab, paid := [])
+
+    @flow
+    async def threaded() -> list[str]:
+        return [(await asyncio.to_thread(bot.ask, bill)).summary for bill in ("rent", "water")]
+
+    async with Runtime({"threaded": threaded}, store="runs.db") as runtime:
+        handle = await runtime.start("threaded", run_id="r")
+        with anyio.fail_after(30):
+            async for event in handle.events():
+                if event.type == "run_waiting":
+                    await handle.approve()
+            assert await handle.result() == paid == ["rent", "water"]
+
+
+async def test_the_question_of_a_chat_that_its_flow_has_cancelled_is_withdrawn(lab, monkeypatch):
+    monkeypatch.setattr("agentflow._state.flow_record.IDLE_SECONDS", 0.4)
+    bot = payer(lab, paid := [])
+
+    @flow
+    async def either() -> None:
+        tasks = [asyncio.create_task(bot.a_ask(bill)) for bill in ("by card", "in cash")]
+        _, [other] = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        other.cancel()
+        await bot.a_ask("tip")
+
+    async with Runtime({"either": either}, store="runs.db") as runtime:
+        handle, shown = await runtime.start("either", run_id="r"), []
+        async for event in handle.events():
+            if event.type == "run_waiting":
+                questions = sorted(await handle.questions(), key=lambda question: question.arguments)
+                shown.append([json.loads(question.arguments)["bill"] for question in questions])
+                await handle.approve(question_id=questions[0].id)
+    assert shown == [["by card", "in cash"], ["tip"]]
+    assert paid == ["by card", "tip"]
 
 
 async def test_a_chat_times_out_after_a_callbacks_task_group_has_failed(lab):
