@@ -274,8 +274,7 @@ async def test_a_chat_on_a_flows_own_thread_hears_of_its_approval(lab):
             assert await handle.result() == paid == ["rent", "water"]
 
 
-async def test_the_question_of_a_chat_that_its_flow_has_cancelled_is_withdrawn(lab, monkeypatch):
-    monkeypatch.setattr("agentflow._state.flow_record.IDLE_SECONDS", 0.4)
+async def test_the_question_of_a_chat_that_its_flow_has_cancelled_is_withdrawn(lab):
     bot = payer(lab, paid := [])
 
     @flow
