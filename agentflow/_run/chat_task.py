@@ -119,13 +119,13 @@ class QueuePass:
         entry = self._plan.entries[index]
         journal = await recorded_journal(self._run, entry.chat_id)
         if (failure := standing_failure(self._run, entry, journal)) is not None:
-            return failure
+            return self._counted(failure)
         if self._session is not None:
             await self._session.load()
         if self._run.host and journal.earlier is not None and journal.has_ended:
             restored = await self._restore(index, ChatRecord(journal.earlier, journal.histories))
             if restored is not None:
-                return restored
+                return self._counted(restored)
         chat = self._new_chat(index, journal)
         try:
             shares_history = not (entry.clear_history or self._is_private or self._parent)
@@ -148,6 +148,13 @@ class QueuePass:
         if entry.for_each is not None and settled is not result:
             return await self._with_stored_items(entry, settled)
         return settled
+
+    def _counted(self, stored: ChatResult) -> ChatResult:
+        """A chat that is not replayed still counts towards the cost of its flow or row."""
+        tally = self._run.tally if self._parent is None else self._parent.tally
+        if tally is not None:
+            tally.add_cost(stored.cost, stored.unpriced_calls)
+        return stored
 
     async def run_item(self, index: int, number: int, results: Mapping[int, ChatResult]) -> ChatResult:
         """On a worker: one item of an entry that has handed its items out."""

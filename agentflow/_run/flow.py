@@ -333,7 +333,7 @@ class _FlowChats(QueuePass):
         if call.error is None or self._run.log is None:
             return await self.run_chat(index, skip, results)
         earlier = (await self._run.log.recorded(call.id)).result or ChatResult(call.id, status="failed")
-        return replace(earlier, error=replayed(call.error))
+        return self._counted(replace(earlier, error=replayed(call.error)))
 
     def _inherited_settings(self, outer: Chat) -> Lookup:
         return lambda home: self._settings.get(home) or outer.settings.read(home)

@@ -9,6 +9,7 @@ from typing import Any
 
 UsageSummary = dict[str, Any]
 Cost = dict[str, UsageSummary]
+_SUMS = ("prompt_tokens", "completion_tokens", "cost")
 
 
 @dataclass(slots=True)
@@ -60,6 +61,19 @@ class Tally:
         self.calls.append((agent, usage))
         if self.outer is not None:
             self.outer.add_call(agent, usage)
+
+    def add_cost(self, cost: Cost, unpriced_calls: int) -> None:
+        """That of a chat whose result is taken from the store. Each model's sums stand for its calls."""
+        calls, paid = [Usage("", unpriced=True)] * unpriced_calls, cost["usage_excluding_cached_inference"]
+        for model, row in cost["usage_including_cached_inference"].items():
+            if model == "total_cost":
+                continue
+            if model in paid:
+                calls.append(Usage(model, *(paid[model][key] for key in _SUMS)))
+            if row != paid.get(model):
+                prompt, completion, usd = (row[key] - paid.get(model, {}).get(key, 0) for key in _SUMS)
+                calls.append(Usage(model, prompt, completion, usd, cached=True))
+        self.add(Tally(calls=[("", usage) for usage in calls]))
 
     def add(self, inner: Tally) -> None:
         tally: Tally | None = self

@@ -52,6 +52,27 @@ async def test_rows_wait_for_people(lab, make_runtime, kind):
     assert ([row.value["ask"] for row in rows.values()], lab.calls) == (["r%2F0", "r%2F1"], 2)
 
 
+@pytest.mark.parametrize("kind", ["queue", "flow"])
+async def test_a_resumed_row_costs_what_a_clean_one_does(lab, make_runtime, kind):
+    user, bot = lab.plain("user"), lab.bot("bot", lambda request: "ok")
+
+    @agentflow.flow
+    async def twice(text: str) -> None:
+        await bot.a_ask(text)
+        await bot.a_ask("And then?")
+
+    queue = [entry(user, bot, "{text}", chat_id=1), entry(user, bot, chat_id=2, prerequisites=[1])]
+    flows = {"f": queue if kind == "queue" else twice}
+    async with make_runtime(flows, budget=agentflow.Budget(calls=1)) as runtime:
+        run = await runtime.start("f", rows=ROWS[:1])
+        await reaches(run, "over_budget")
+        await run.resume(budget=agentflow.Budget(calls=2))
+        [row] = (await run.result()).values()
+    [clean] = (await agentflow.a_run_batch(flows["f"], ROWS[:1])).values()
+    assert (row.cost, row.unpriced_calls) == (clean.cost, clean.unpriced_calls)
+    assert lab.calls == 4
+
+
 async def test_a_budget_stops_a_batch_with_the_rows_so_far_and_bad_rows_are_refused(lab, make_runtime):
     async with make_runtime({"f": [entry(lab.plain("user"), lab.bot("bot"), "{text}")]}) as runtime:
         for options, words in [
