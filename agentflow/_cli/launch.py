@@ -20,7 +20,7 @@ from .._queue.options import Options
 from .._run.execute import Job, check, execute
 from .._store import StoredRun
 from .._values.budget import Budget
-from .._values.errors import AgentflowError, BudgetExceeded, RunBusy, RunChanged
+from .._values.errors import AgentflowError, BudgetExceeded, RunBusy, RunCancelled, RunChanged
 from .._values.private_files import DEFAULT_STORE, make_default_folder
 from . import documents, output, sources, stores, summaries, values
 from .exits import Exit, Terminated, code_for, message_of, report
@@ -90,7 +90,17 @@ def carry_out_script(arguments: argparse.Namespace, script: Script, options: Opt
             await launch.store_and_execute(Job(flow, options, source=script.source))
         except Exception as error:
             launch.error = error
+            lingering.start()
             raise
+
+    def say_why_it_lingers() -> None:
+        """It may be saving what it has, so it is not ended."""
+        assert launch.error is not None
+        output.note(f"agentflow: {message_of(launch.error)}")
+        output.note("The run has ended, but the script has not. If it waits for workers that have died, press Ctrl-C.")
+
+    lingering = threading.Timer(_SPIN_SECONDS, say_why_it_lingers)
+    lingering.daemon = True
 
     def conclude_and_exit() -> None:
         code: int = Exit.FAILED
@@ -120,7 +130,10 @@ def carry_out_script(arguments: argparse.Namespace, script: Script, options: Opt
                 # The bridge runs plain code on the thread that waits for it, so the script gets the main thread.
                 block(execute_script)
         finally:
+            lingering.cancel()
             is_concluding.acquire()
+    if isinstance(launch.error, RunCancelled):
+        launch.error = script.stopped_by or launch.error
     return launch.conclude(writes_results=False)
 
 

@@ -30,7 +30,7 @@ from .._concurrency.bridge import block
 from .._state.context import current, here
 from .._state.lines import context_of_new_line, name_new_tasks
 from .._state.user_values import fingerprint
-from .._values.errors import ConfigError, InputUnavailable
+from .._values.errors import ConfigError, InputUnavailable, RunCancelled
 from .._values.secrets import HIDDEN, SHORTEST_KEY, names_a_credential, remember, scrub
 from ._imports import NEW, OLD
 from .exits import BrokenFile, ScriptExit, Terminated, read_bytes
@@ -46,7 +46,7 @@ class Script:
         self.path = Path(os.path.abspath(os.path.expanduser(file)))
         self.source = f"{self.path}:{MAIN}"
         self.inputs = {"arguments": _without_keys(arguments), "folder": folder}
-        self._signal: KeyboardInterrupt | None = None
+        self.stopped_by: KeyboardInterrupt | None = None
         """The script may catch this, but its run has been stopped all the same."""
         self._arguments = arguments
         text = read_bytes(self.path)
@@ -84,15 +84,15 @@ class Script:
         builtins.input = MethodType(partial(_recorded_input, input), builtins)
         for number in (signal.SIGINT, signal.SIGTERM):
             if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._stop)
+                signal.signal(number, partial(self._stop, run.halt))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=partial(_leave_run_to_parent, run.halt))
         try:
             self._run_with_threads()
         finally:
             atexit.register(_stay_in, copy_context())  # It runs before the script's own exit handlers.
-            if self._signal is not None:
-                raise self._signal
+            if self.stopped_by is not None:
+                raise self.stopped_by
 
     def _run_with_threads(self) -> None:
         module = sys.modules[MAIN] = ModuleType(MAIN)
@@ -108,15 +108,17 @@ class Script:
         except _NoInput as error:
             raise InputUnavailable(f"{error}. Resume the run where you can type the answer.") from None
         finally:
-            if self._signal is None:
+            if self.stopped_by is None:
                 threads.join()
 
-    def _stop(self, number: int, frame: object) -> None:
-        self._signal = KeyboardInterrupt()
+    def _stop(self, halt: Callable[[BaseException], None], number: int, frame: object) -> None:
+        self.stopped_by = KeyboardInterrupt()
         if number == signal.SIGTERM:
-            self._signal = Terminated()
+            self.stopped_by = Terminated()
             signal.signal(number, signal.SIG_DFL)  # A second one kills.
-        raise self._signal
+        # Only this thread hears of the signal, and a pool would go on to pay for all its jobs.
+        halt(RunCancelled("The script was stopped."))
+        raise self.stopped_by
 
 
 def _without_keys(arguments: Sequence[str]) -> list[str]:

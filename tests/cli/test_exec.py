@@ -230,6 +230,52 @@ def test_a_bad_script_makes_no_store(cli):
     assert not Path(".agentflow").exists()
 
 
+def test_a_signal_keeps_a_pool_from_paying_for_its_other_jobs(cli, script, lab):
+    script("""
+        import signal
+        stopped = threading.Event()
+
+        def job(number):
+            if number == 1:
+                stopped.wait()
+            return chat(f"job {number}")
+
+        with ThreadPoolExecutor(1) as pool:
+            jobs = [pool.submit(job, number) for number in range(5)]
+            try:
+                jobs[0].result()
+                if not os.path.exists("signalled"):
+                    open("signalled", "w").close()
+                    signal.raise_signal(signal.SIGTERM)
+            finally:
+                stopped.set()
+        print(len([job.result() for job in jobs]))
+    """)
+    lab.bot("bot", lambda request: "ok")
+    cli(*EXEC, "old.py", code=143)
+    assert (stored().status, lab.calls) == ("cancelled", 1)
+    assert (cli("resume", "r").out, lab.calls) == ("5\n", 5)
+
+
+def test_a_script_that_outlasts_its_run_is_told_why(cli, script, lab):
+    script("""
+        def work():
+            try:
+                chat("one"), chat("two")
+            except Exception:
+                chat("three")
+
+        threading.Thread(target=work, daemon=True).start()
+        threading.Event().wait()
+    """)
+    lab.bot("bot", lambda request: "ok")
+    child = cli.start(*EXEC, "--budget-calls", "1", "old.py")
+    assert any("press Ctrl-C" in line for line in child.stderr)
+    child.send_signal(signal.SIGINT)
+    child.communicate(timeout=20)
+    assert (child.returncode, stored().status) == (3, "over_budget")
+
+
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 @pytest.mark.parametrize("way", ["pool", "asyncio", "generate_reply"])
 def test_a_signal_leaves_the_run_resumable_even_if_it_is_caught(cli, script, lab, number, code, way):
