@@ -117,11 +117,13 @@ class Unasked:
         self._loosest = {False: 0, True: 0}
         """The last key that may be used, for calls other than steps and for steps."""
         self._times_asked = Counter(call.request for call in self.calls.values())
-        self._twins = Counter(_keys(call)[_SAME_VALUES] for call in self.calls.values())
+        self._twins: Counter[Hashable] = Counter()
         self._roles_to_give = _MOST_ROLES_GIVEN
         self._by_key: dict[Hashable, deque[Call]] = defaultdict(deque)
         for call in self.calls.values():
-            for key in _keys(call):
+            keys = _keys(call)
+            self._twins[keys[_SAME_VALUES]] += 1
+            for key in keys:
                 self._by_key[key].append(call)
 
     def match(self, wanted: Call, *, is_last_chance: bool, is_awaited: Callable[[Call], bool]) -> Call | None:

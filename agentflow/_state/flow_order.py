@@ -138,8 +138,9 @@ class Order:
         # Ticks are counted, and not seconds, so that a busy or blocked loop does not use up the patience.
         self._ticks += 1
         locked_out = {line for line, task in living.items() if line not in held and waits_for_a_lock(task)}
-        is_all_waiting = held.union(locked_out, (line.parent for line in living)).issuperset(living)
-        if self._is_at_a_standstill(living, held | locked_out):
+        stopped, parents = held | locked_out, {line.parent for line in living}
+        is_all_waiting = stopped.union(parents).issuperset(living)
+        if self._is_at_a_standstill(living, stopped, parents):
             owners = [line for line in owners if line in locked_out]  # The others wait for tasks that cannot end.
         # The first look may come between two steps of a task, so it proves nothing.
         is_known = what == ASKED and self._ticks > 1
@@ -162,9 +163,8 @@ class Order:
         if is_stuck:
             self._go_on_without(due, may_come=bool(locked_out) or not is_deadlock)
 
-    def _is_at_a_standstill(self, living: Living, stopped: set[Line]) -> bool:
+    def _is_at_a_standstill(self, living: Living, stopped: set[Line], parents: set[Line | None]) -> bool:
         """All other lines wait for their tasks. It takes two looks, since one may come just as such a task ends."""
-        parents = {line.parent for line in living}
         is_still = all(line in stopped or (line in parents and waits_for_tasks(task)) for line, task in living.items())
         earlier, self._still = self._still, set(living) if is_still else None
         return is_still and self._still == earlier

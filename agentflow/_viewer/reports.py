@@ -20,6 +20,7 @@ from .._store.search import glance, runs_named, search
 from .._store.transaction import Transaction
 from .._values.errors import RunNotFound
 from .._values.rows import StoredRow, row_prefix
+from .._values.usage import paid_usd
 from . import captions, shapes
 from .access import Refused
 from .batches import Batches, outputs_of, text_of
@@ -220,7 +221,7 @@ def _table_of(shown: list[StoredRow]) -> Shape:
 
 
 def _paid(row: StoredRow) -> float:
-    return float(row.cost["usage_excluding_cached_inference"]["total_cost"])
+    return float(paid_usd(row.cost))
 
 
 def _change(change: Change) -> Shape:
